@@ -1,0 +1,27 @@
+/* The thread pool that every CPU kernel shares. */
+#ifndef TN_BASE_THREADS_H
+#define TN_BASE_THREADS_H
+
+#include "base/error.h"
+
+#define TN_MAX_THREADS 256
+
+typedef struct tn_thread_pool tn_thread_pool;
+
+/* The cores that this process may run on. */
+int tn_core_count(void);
+
+/* A pool of `thread_count` workers, counting the thread that hands it a job. */
+tenon_status tn_thread_pool_create(int thread_count, tn_thread_pool **out_pool, tenon_error *error);
+void tn_thread_pool_free(tn_thread_pool *pool);
+int tn_thread_count(const tn_thread_pool *pool);
+
+/* `worker` is below the pool's thread count, and no two tasks of one job run at once with the same. */
+typedef void tn_task(void *job, int64_t index, int worker);
+
+/* Runs task(job, 0 .. task_count - 1) and waits for them all. Tasks are claimed in order by whichever
+ * worker is free, so a result must not depend on `worker`. If the pool is serving another caller, or the
+ * process has forked since it was made, the calling thread does every task itself. */
+void tn_parallel_for(tn_thread_pool *pool, int64_t task_count, tn_task *task, void *job);
+
+#endif

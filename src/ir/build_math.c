@@ -1,0 +1,306 @@
+/* Builders of the primitives that compute. */
+#include <inttypes.h>
+
+#include "ir/builder.h"
+
+static void require_same_dtype(tn_builder *b, tn_value x, tn_value y)
+{
+    if (x->dtype != y->dtype)
+        tn_fail(b, TENON_INVALID_MODEL, "its operands must have one type, but are %s and %s; add a Cast",
+                tn_describe(b, x), tn_describe(b, y));
+}
+
+static void require_float(tn_builder *b, tn_value x)
+{
+    if (!tn_is_float(x->dtype))
+        tn_fail(b, TENON_INVALID_MODEL, "it takes floating-point tensors, not %s; add a Cast",
+                tn_describe(b, x));
+}
+
+static void require_function_takes(tn_builder *b, tn_function function, tn_value x)
+{
+    if (!tn_function_takes(function, x->dtype))
+        tn_fail(b, TENON_INVALID_MODEL, "%s is not defined for %s; add a Cast", tn_functions[function].name,
+                tenon_dtype_name(x->dtype));
+}
+
+static tn_value filled(tn_builder *b, tn_dtype dtype, tn_scalar value, const tn_shape *shape)
+{
+    return tn_broadcast_to(b, tn_scalar_constant(b, dtype, value), shape);
+}
+
+/* ---- Elementwise ---- */
+
+static tn_value elementwise(tn_builder *b, tn_function function, tn_dtype dtype, tn_value *operands,
+                            int count)
+{
+    require_function_takes(b, function, operands[count - 1]);
+    tn_shape shape = tn_shape_of(operands[0]);
+    for (int i = 1; i < count; i++) {
+        tn_shape other = tn_shape_of(operands[i]);
+        shape = tn_broadcast_shapes(b, &shape, &other);
+    }
+    for (int i = 0; i < count; i++)
+        operands[i] = tn_broadcast_to(b, operands[i], &shape);
+    if (tn_functions[function].traits & TN_GIVES_BOOL)
+        dtype = TN_BOOL;
+    tn_node sketch = tn_sketch(TN_ELEMENTWISE, dtype, shape.rank, shape.dims, operands, count);
+    sketch.attributes.function = function;
+    return tn_add_node(b, &sketch);
+}
+
+tn_value tn_unary(tn_builder *b, tn_function function, tn_value x)
+{
+    return elementwise(b, function, x->dtype, &x, 1);
+}
+
+tn_value tn_binary(tn_builder *b, tn_function function, tn_value x, tn_value y)
+{
+    require_same_dtype(b, x, y);
+    return elementwise(b, function, x->dtype, (tn_value[]){x, y}, 2);
+}
+
+tn_value tn_select(tn_builder *b, tn_value condition, tn_value then, tn_value otherwise)
+{
+    if (condition->dtype != TN_BOOL)
+        tn_fail(b, TENON_INVALID_MODEL, "the condition must be bool, not %s; add a Cast",
+                tn_describe(b, condition));
+    require_same_dtype(b, then, otherwise);
+    return elementwise(b, TN_SELECT, then->dtype, (tn_value[]){condition, then, otherwise}, 3);
+}
+
+tn_value tn_cast(tn_builder *b, tn_value x, tn_dtype dtype)
+{
+    return x->dtype == dtype ? x : elementwise(b, TN_CAST, dtype, &x, 1);
+}
+
+tn_value tn_binary_scalar(tn_builder *b, tn_function function, tn_value x, double y)
+{
+    return tn_binary(b, function, x, tn_real(b, x->dtype, y));
+}
+
+tn_value tn_widen(tn_builder *b, tn_value x)
+{
+    return tn_cast(b, x, tn_compute_dtype(x->dtype));
+}
+
+/* ---- Along axes ---- */
+
+tn_value tn_reduce(tn_builder *b, tn_function function, tn_value x, tn_axes axes)
+{
+    require_function_takes(b, function, x);
+    tn_shape shape = tn_shape_of(x);
+    tn_axes reduced = 0;
+    for (int axis = 0; axis < x->rank; axis++) {
+        if ((axes & TN_AXIS(axis)) && !tn_size_is(b->sizes, x->dims[axis], 1)) {
+            reduced |= TN_AXIS(axis);
+            shape.dims[axis] = b->sizes->one;
+        }
+    }
+    if (tn_static_count(b->sizes, x) == 0)
+        return filled(b, x->dtype, tn_reduction_identity(function, x->dtype), &shape);
+    tn_node sketch = tn_sketch(TN_REDUCE, x->dtype, shape.rank, shape.dims, &x, 1);
+    sketch.attributes.reduce.function = function;
+    sketch.attributes.reduce.axes = reduced;
+    return reduced ? tn_add_node(b, &sketch) : x;
+}
+
+tn_value tn_mean(tn_builder *b, tn_value x, tn_axes axes)
+{
+    /* A narrow type may hold neither the sum nor the count. */
+    tn_dtype wide = tn_is_float(x->dtype) || x->dtype == TN_U64 ? tn_compute_dtype(x->dtype) : TN_I64;
+    tn_value sum = tn_reduce(b, TN_ADD, tn_cast(b, x, wide), axes);
+    tn_value count = tn_cast(b, tn_size_scalar(b, tn_size_of_axes(b->sizes, x, axes)), wide);
+    return tn_cast(b, tn_binary(b, TN_DIV, sum, count), x->dtype);
+}
+
+static tn_node composite(tn_builder *b, tn_primitive primitive, const tn_value *x)
+{
+    require_float(b, *x);
+    return tn_sketch(primitive, (*x)->dtype, (*x)->rank, (*x)->dims, x, 1);
+}
+
+tn_value tn_softmax(tn_builder *b, tn_value x, tn_axes axes)
+{
+    tn_node sketch = composite(b, TN_SOFTMAX, &x);
+    sketch.attributes.axes = axes;
+    return tn_add_node(b, &sketch);
+}
+
+tn_value tn_log_softmax(tn_builder *b, tn_value x, tn_axes axes)
+{
+    tn_node sketch = composite(b, TN_LOG_SOFTMAX, &x);
+    sketch.attributes.axes = axes;
+    return tn_add_node(b, &sketch);
+}
+
+tn_value tn_normalize(tn_builder *b, tn_value x, tn_axes axes, double epsilon, bool centered)
+{
+    tn_node sketch = composite(b, TN_NORMALIZE, &x);
+    sketch.attributes.normalize.epsilon = epsilon;
+    sketch.attributes.normalize.axes = axes;
+    sketch.attributes.normalize.centered = centered;
+    return tn_add_node(b, &sketch);
+}
+
+tn_value tn_cross_entropy(tn_builder *b, tn_value scores, tn_value labels, int axis)
+{
+    require_float(b, scores);
+    tn_shape shape = tn_shape_of(scores);
+    shape.dims[axis] = b->sizes->one;
+    tn_value inputs[] = {scores, tn_require_shape(b, tn_cast(b, labels, TN_I64), &shape,
+                                                  "each row of scores needs one label")};
+    tn_node sketch = tn_sketch(TN_CROSS_ENTROPY, scores->dtype, shape.rank, shape.dims, inputs, 2);
+    sketch.attributes.axis = axis;
+    return tn_add_node(b, &sketch);
+}
+
+/* ---- Heavy ---- */
+
+static tn_value broadcast_batch(tn_builder *b, tn_value x, tn_shape batch)
+{
+    tn_append_dim(b, &batch, x->dims[x->rank - 2]);
+    tn_append_dim(b, &batch, x->dims[x->rank - 1]);
+    return tn_broadcast_to(b, x, &batch);
+}
+
+static tn_value multiply_matrices(tn_builder *b, tn_value left, tn_value right, tn_dtype dtype)
+{
+    tn_size inner = left->dims[left->rank - 1];
+    tn_require_equal(b, inner, right->dims[right->rank - 2],
+                     "the inner sizes of a matrix product must be equal");
+    right =
+        tn_require_dim(b, right, right->rank - 2, inner, "the inner sizes of a matrix product must be equal");
+
+    tn_shape left_batch = tn_shape_of(left), right_batch = tn_shape_of(right);
+    left_batch.rank -= 2;
+    right_batch.rank -= 2;
+    tn_shape batch = tn_broadcast_shapes(b, &left_batch, &right_batch), shape = batch;
+    tn_append_dim(b, &shape, left->dims[left->rank - 2]);
+    tn_append_dim(b, &shape, right->dims[right->rank - 1]);
+    if (tn_size_is(b->sizes, inner, 0))
+        return filled(b, dtype, (tn_scalar){0}, &shape);
+
+    /* With one matrix on the right, as in a linear layer, the batch is only more rows. */
+    if (right->rank == 2 && left->rank > 2) {
+        tn_shape rows = {2, {tn_size_product(b->sizes, left->dims, left->rank - 1), inner}};
+        tn_value product = multiply_matrices(b, tn_reshape_unchecked(b, left, &rows), right, dtype);
+        return tn_reshape_unchecked(b, product, &shape);
+    }
+    tn_value inputs[2] = {broadcast_batch(b, left, batch)};
+    inputs[1] = broadcast_batch(b, right, batch);
+    tn_node sketch = tn_sketch(TN_MATMUL, dtype, shape.rank, shape.dims, inputs, 2);
+    return tn_add_node(b, &sketch);
+}
+
+static tn_value matmul(tn_builder *b, tn_value left, tn_value right, tn_dtype dtype)
+{
+    require_same_dtype(b, left, right);
+    require_function_takes(b, TN_MUL, left);
+    if (left->rank == 0 || right->rank == 0)
+        tn_fail(b, TENON_INVALID_MODEL, "a matrix product takes no scalars; use Mul");
+    tn_value rows = left->rank == 1 ? tn_unsqueeze(b, left, TN_AXIS(0)) : left;
+    tn_value columns = right->rank == 1 ? tn_unsqueeze(b, right, TN_AXIS(1)) : right;
+    tn_value product = multiply_matrices(b, rows, columns, dtype);
+    return tn_squeeze(b, product,
+                      (left->rank == 1 ? TN_AXIS(product->rank - 2) : 0) |
+                          (right->rank == 1 ? TN_AXIS(product->rank - 1) : 0));
+}
+
+tn_value tn_matmul(tn_builder *b, tn_value left, tn_value right)
+{
+    return matmul(b, left, right, left->dtype);
+}
+
+tn_value tn_matmul_wide(tn_builder *b, tn_value left, tn_value right)
+{
+    return matmul(b, left, right, tn_compute_dtype(left->dtype));
+}
+
+static int32_t checked_step(tn_builder *b, int64_t step)
+{
+    if (step < 1 || step > INT32_MAX)
+        tn_fail(b, TENON_INVALID_MODEL, "a stride or dilation of %" PRId64 " is out of range", step);
+    return (int32_t)step;
+}
+
+tn_value tn_convolve(tn_builder *b, tn_value x, tn_value filter, int64_t groups, const int64_t *strides,
+                     const int64_t *dilations, const tn_size *pad_before, const tn_size *pad_after)
+{
+    tn_sizes *s = b->sizes;
+    require_same_dtype(b, x, filter);
+    require_float(b, x);
+    int spatial = x->rank - 2;
+    if (spatial < 1 || filter->rank != x->rank || groups < 1 || groups > INT32_MAX)
+        tn_fail(b, TENON_INVALID_MODEL, "%s cannot be convolved with %s in %" PRId64 " groups",
+                tn_describe(b, x), tn_describe(b, filter), groups);
+    /* Decomposed, it needs the batch, groups, two axes of channels, the positions and the taps. */
+    if (4 + 2 * spatial > TN_MAX_RANK)
+        tn_fail(b, TENON_UNSUPPORTED, "a convolution may have at most %d spatial axes", TN_MAX_RANK / 2 - 2);
+    x = tn_require_dim(b, x, 1, tn_size_times(s, filter->dims[1], groups),
+                       "the input must have the filter's channels times the groups");
+    tn_size per_group = tn_size_floor_divide(s, filter->dims[0], tn_size_constant(s, groups));
+    tn_require_equal(b, tn_size_times(s, per_group, groups), filter->dims[0],
+                     "the groups must divide the filters");
+
+    tn_shape shape = {x->rank, {x->dims[0], filter->dims[0]}};
+    tn_size padding[TN_MAX_RANK];
+    tn_value inputs[] = {x, filter};
+    tn_node sketch = tn_sketch(TN_CONVOLUTION, x->dtype, shape.rank, shape.dims, inputs, 2);
+    sketch.attributes.convolution.groups = groups;
+    sketch.sizes = padding;
+    sketch.size_count = 2 * spatial;
+    for (int i = 0; i < spatial; i++) {
+        sketch.attributes.convolution.strides[i] = checked_step(b, strides[i]);
+        sketch.attributes.convolution.dilations[i] = checked_step(b, dilations[i]);
+        padding[i] = pad_before[i];
+        padding[spatial + i] = pad_after[i];
+        tn_require_at_most(b, s->zero, tn_size_min(s, pad_before[i], pad_after[i]),
+                           "padding must not be negative");
+        tn_require_at_most(b, s->one, filter->dims[2 + i], "the filter must not be empty");
+        tn_size padded = tn_size_add(s, x->dims[2 + i], tn_size_add(s, pad_before[i], pad_after[i]));
+        tn_size reach =
+            tn_size_plus(s, tn_size_times(s, filter->dims[2 + i], dilations[i]), 1 - dilations[i]);
+        tn_require_at_most(b, reach, padded, "the filter must fit inside the padded input");
+        tn_size slack = tn_size_subtract(s, padded, reach);
+        shape.dims[2 + i] =
+            tn_size_plus(s, tn_size_floor_divide(s, slack, tn_size_constant(s, strides[i])), 1);
+    }
+    return tn_size_is(s, x->dims[1], 0) ? filled(b, x->dtype, (tn_scalar){0}, &shape)
+                                        : tn_add_node(b, &sketch);
+}
+
+tn_value tn_attend(tn_builder *b, tn_value q, tn_value k, tn_value v, tn_value bias, double scale,
+                   bool nan_weights_are_zero)
+{
+    require_float(b, q);
+    require_same_dtype(b, q, k);
+    require_same_dtype(b, q, v);
+    if (q->rank != 4 || k->rank != 4 || v->rank != 4)
+        tn_fail(b, TENON_INVALID_MODEL, "attention takes queries, keys and values of 4 axes");
+    tn_size batch = q->dims[0], heads = q->dims[1], queries = q->dims[2], keys = k->dims[2];
+    tn_value inputs[4] = {q};
+    inputs[1] = tn_require_shape(b, k, &(tn_shape){4, {batch, heads, keys, q->dims[3]}},
+                                 "the keys must fit the queries");
+    inputs[2] = tn_require_shape(b, v, &(tn_shape){4, {batch, heads, keys, v->dims[3]}},
+                                 "the values must fit the keys");
+    if (bias) {
+        require_float(b, bias);
+        inputs[3] = tn_broadcast_to(b, bias, &(tn_shape){4, {batch, heads, queries, keys}});
+    }
+    tn_shape shape = {4, {batch, queries, heads, v->dims[3]}};
+    tn_node sketch = tn_sketch(TN_ATTENTION, q->dtype, 4, shape.dims, inputs, bias ? 4 : 3);
+    sketch.attributes.attention.scale = scale;
+    sketch.attributes.attention.nan_weights_are_zero = nan_weights_are_zero;
+    return tn_size_is(b->sizes, keys, 0) ? filled(b, q->dtype, (tn_scalar){0}, &shape)
+                                         : tn_add_node(b, &sketch);
+}
+
+tn_value tn_host(tn_builder *b, const char *name, tn_host_function *function, const tn_value *operands,
+                 int operand_count, tn_dtype dtype, const tn_shape *shape)
+{
+    tn_node sketch = tn_sketch(TN_HOST, dtype, shape->rank, shape->dims, operands, operand_count);
+    sketch.attributes.host.name = name;
+    sketch.attributes.host.function = function;
+    return tn_add_node(b, &sketch);
+}

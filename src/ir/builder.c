@@ -1,0 +1,317 @@
+/* The builder's core: adding nodes, failing, requirements and sources. */
+#include "ir/builder.h"
+
+#include "base/tensor.h"
+#include "ir/fold.h"
+
+/* Constants up to this size are shared by their contents, and larger ones by their address. */
+#define LARGEST_COMPARED_CONSTANT (TN_SMALL_COUNT * sizeof(int64_t))
+
+tn_builder *tn_builder_create(tn_arena *arena, tn_sizes *sizes)
+{
+    tn_builder *b = TN_NEW(arena, tn_builder, 1);
+    tn_graph *graph = TN_NEW(arena, tn_graph, 1);
+    graph->arena = arena;
+    graph->sizes = sizes;
+    *b = (tn_builder){.arena = arena,
+                      .sizes = sizes,
+                      .graph = graph,
+                      .region = &graph->body,
+                      .fold_limit = TN_SMALL_COUNT,
+                      .mismatch_status = TENON_INVALID_MODEL};
+    return b;
+}
+
+void tn_fail(tn_builder *b, tenon_status status, const char *format, ...)
+{
+    tenon_error error;
+    va_list arguments;
+    va_start(arguments, format);
+    tn_error_list(&error, status, format, arguments);
+    va_end(arguments);
+    tn_error_at(&error, b->origin);
+    tn_raise_error(b->arena, &error);
+}
+
+const char *tn_describe(tn_builder *b, tn_value x)
+{
+    tn_text text = {.arena = b->arena};
+    tn_print(&text, "%s[", tenon_dtype_name(x->dtype));
+    for (int axis = 0; axis < x->rank; axis++)
+        tn_print(&text, "%s%s", axis ? ", " : "", tn_size_describe(b->sizes, x->dims[axis]));
+    tn_print(&text, "]");
+    return tn_text_string(&text);
+}
+
+void tn_append_dim(tn_builder *b, tn_shape *shape, tn_size size)
+{
+    if (shape->rank == TN_MAX_RANK)
+        tn_fail(b, TENON_UNSUPPORTED, "it needs a tensor of more than %d axes; reshape to fewer first",
+                TN_MAX_RANK);
+    shape->dims[shape->rank++] = size;
+}
+
+/* ---- Adding nodes ---- */
+
+tn_node tn_sketch(tn_primitive primitive, tn_dtype dtype, int rank, const tn_size *dims,
+                  const tn_value *inputs, int input_count)
+{
+    tn_node sketch = {.primitive = primitive,
+                      .dtype = dtype,
+                      .rank = rank,
+                      .dims = dims,
+                      .inputs = inputs,
+                      .input_count = input_count};
+    memset(&sketch.attributes, 0, sizeof sketch.attributes);
+    return sketch;
+}
+
+static void add_sizes_to_key(tn_builder *b, const tn_size *sizes, int count)
+{
+    for (int i = 0; i < count; i++)
+        tn_add_to_key(b->arena, &b->key, &tn_size_resolve(b->sizes, sizes[i])->id, sizeof(int));
+}
+
+/* Writes into b->key all that makes the node what it is. */
+static void make_key(tn_builder *b, tn_value node)
+{
+    int header[] = {node->primitive, node->dtype, node->rank, node->input_count, node->size_count};
+    b->key.count = 0;
+    tn_add_to_key(b->arena, &b->key, header, sizeof header);
+    add_sizes_to_key(b, node->dims, node->rank);
+    if (node->primitive != TN_READ_BACK) /* whose symbols are new each time */
+        add_sizes_to_key(b, node->sizes, node->size_count);
+    for (int i = 0; i < node->input_count; i++)
+        tn_add_to_key(b->arena, &b->key, &node->inputs[i]->id, sizeof(int));
+    if (node->primitive == TN_PARAMETER)
+        tn_add_to_key(b->arena, &b->key, &b->region, sizeof(void *));
+
+    size_t bytes = sizeof node->attributes;
+    const char *content = (const char *)&node->attributes;
+    size_t data_bytes = node->primitive == TN_CONSTANT ? (size_t)tn_static_bytes(b->sizes, node) : SIZE_MAX;
+    if (data_bytes <= LARGEST_COMPARED_CONSTANT) {
+        content = node->attributes.constant.data;
+        bytes = data_bytes;
+    }
+    while (bytes && content[bytes - 1] == 0)
+        bytes--;
+    tn_add_to_key(b->arena, &b->key, content, bytes);
+}
+
+static const tn_size *resolved_copy(tn_builder *b, const tn_size *sizes, int count)
+{
+    tn_size *copy = TN_NEW(b->arena, tn_size, count);
+    for (int i = 0; i < count; i++)
+        copy[i] = tn_size_resolve(b->sizes, sizes[i]);
+    return copy;
+}
+
+static void check_element_count(tn_builder *b, tn_value node)
+{
+    int64_t example[TN_MAX_RANK];
+    for (int axis = 0; axis < node->rank; axis++)
+        example[axis] = node->dims[axis]->from_data ? 1 : node->dims[axis]->example;
+    if (tn_element_count(node->rank, example) < 0)
+        tn_fail(b, b->mismatch_status, "no tensor can have the shape of %s", tn_describe(b, node));
+}
+
+tn_value tn_find_node(tn_builder *b, const tn_node *sketch)
+{
+    make_key(b, sketch);
+    tn_value shared = tn_map_get(&b->shared_nodes, b->key.items, (size_t)b->key.count);
+    return shared && !shared->region->closed ? shared : NULL;
+}
+
+static tn_value append_node(tn_builder *b, const tn_node *sketch)
+{
+    tn_node *node = TN_COPY(b->arena, sketch, 1);
+    node->id = b->graph->nodes.count;
+    node->dims = resolved_copy(b, sketch->dims, sketch->rank);
+    node->sizes = resolved_copy(b, sketch->sizes, sketch->size_count);
+    node->inputs = tn_arena_copy(b->arena, sketch->inputs, (size_t)sketch->input_count, sizeof(tn_value));
+    node->region = b->region;
+    node->origin = b->origin;
+    TN_PUSH(b->arena, &b->graph->nodes, node);
+    TN_PUSH(b->arena, &b->region->nodes, node);
+    return node;
+}
+
+static void share(tn_builder *b, const tn_node *sketch, tn_value node)
+{
+    make_key(b, sketch);
+    tn_map_put(b->arena, &b->shared_nodes, b->key.items, (size_t)b->key.count, node);
+}
+
+tn_value tn_add_node(tn_builder *b, const tn_node *sketch)
+{
+    /* An earlier read-back of the same tensor has other symbols, so it cannot stand in for this one. */
+    tn_value node = sketch->primitive == TN_READ_BACK ? NULL : tn_find_node(b, sketch);
+    if (node)
+        return node;
+    check_element_count(b, sketch);
+    if (sketch->primitive != TN_CONSTANT && tn_static_count(b->sizes, sketch) == 0) {
+        tn_node empty = tn_sketch(TN_CONSTANT, sketch->dtype, sketch->rank, sketch->dims, NULL, 0);
+        empty.attributes.constant.data = "";
+        return tn_add_node(b, &empty);
+    }
+    tn_node named = *sketch;
+    named.origin = b->origin;
+    node = tn_fold(b, &named);
+    if (!node) {
+        node = append_node(b, sketch);
+        if (b->rewrite) {
+            share(b, sketch, node); /* so that a rule that rebuilds this very node ends there */
+            node = b->rewrite(b, node);
+        }
+    }
+    share(b, sketch, node);
+    return node;
+}
+
+tn_value tn_remake(tn_builder *b, tn_value node, const tn_value *inputs)
+{
+    tn_node sketch = *node;
+    sketch.inputs = inputs;
+    return tn_add_node(b, &sketch);
+}
+
+/* ---- Requirements ---- */
+
+static void require(tn_builder *b, tn_comparison comparison, tn_size left, tn_size right, const char *demand)
+{
+    bool equality = comparison == TN_MUST_EQUAL;
+    if ((equality ? tn_size_ask_equal : tn_size_ask_at_most)(b->sizes, left, right))
+        return;
+    if (!left->from_data && !right->from_data)
+        tn_fail(b, b->mismatch_status, "%s, but %s is %s %s", demand, tn_size_describe(b->sizes, left),
+                equality ? "not" : "more than", tn_size_describe(b->sizes, right));
+    tn_size sides[] = {left, right};
+    tn_node check = tn_sketch(TN_REQUIRE, TENON_UNDEFINED, 0, NULL, NULL, 0);
+    check.sizes = sides;
+    check.size_count = 2;
+    check.attributes.requirement.message = demand;
+    check.attributes.requirement.comparison = comparison;
+    tn_add_node(b, &check);
+}
+
+void tn_require_equal(tn_builder *b, tn_size left, tn_size right, const char *demand)
+{
+    require(b, TN_MUST_EQUAL, left, right, demand);
+}
+
+void tn_require_at_most(tn_builder *b, tn_size left, tn_size right, const char *demand)
+{
+    require(b, TN_MUST_BE_AT_MOST, left, right, demand);
+}
+
+tn_value tn_require_shape(tn_builder *b, tn_value x, const tn_shape *shape, const char *demand)
+{
+    if (x->rank != shape->rank)
+        tn_fail(b, b->mismatch_status, "%s, but %s has %d axes, not %d", demand, tn_describe(b, x), x->rank,
+                shape->rank);
+    for (int axis = 0; axis < x->rank; axis++)
+        tn_require_equal(b, x->dims[axis], shape->dims[axis], demand);
+    if (tn_has_shape(b->sizes, x, shape))
+        return x;
+    /* The sizes are equal but spelled differently, and primitives want one spelling. */
+    tn_view view = tn_identity_view(b, x);
+    view.shape = *shape;
+    return tn_apply_view(b, x, &view);
+}
+
+tn_value tn_require_dim(tn_builder *b, tn_value x, int axis, tn_size size, const char *demand)
+{
+    tn_shape shape = tn_shape_of(x);
+    shape.dims[axis] = size;
+    return tn_require_shape(b, x, &shape, demand);
+}
+
+/* ---- Sources ---- */
+
+tn_value tn_graph_input(tn_builder *b, int index, tn_dtype dtype, const tn_shape *shape)
+{
+    tn_node input = tn_sketch(TN_INPUT, dtype, shape->rank, shape->dims, NULL, 0);
+    input.attributes.index = index;
+    return tn_add_node(b, &input);
+}
+
+static tn_value add_constant(tn_builder *b, tn_dtype dtype, int rank, const int64_t *shape, const void *data,
+                             bool from_model, bool mapped)
+{
+    tn_shape dims = {0};
+    for (int axis = 0; axis < rank; axis++)
+        tn_append_dim(b, &dims, tn_size_constant(b->sizes, shape[axis]));
+    tn_node constant = tn_sketch(TN_CONSTANT, dtype, rank, dims.dims, NULL, 0);
+    constant.attributes.constant.data = data ? data : "";
+    constant.attributes.constant.from_model = from_model;
+    constant.attributes.constant.mapped = mapped;
+    return tn_add_node(b, &constant);
+}
+
+tn_value tn_constant(tn_builder *b, tn_dtype dtype, int rank, const int64_t *shape, const void *data)
+{
+    size_t count = (size_t)tn_element_count(rank, shape);
+    return add_constant(b, dtype, rank, shape, tn_arena_copy(b->arena, data, count, tenon_dtype_size(dtype)),
+                        false, false);
+}
+
+tn_value tn_weight(tn_builder *b, tn_dtype dtype, int rank, const int64_t *shape, const void *data,
+                   bool mapped)
+{
+    return add_constant(b, dtype, rank, shape, data, true, mapped);
+}
+
+tn_value tn_scalar_constant(tn_builder *b, tn_dtype dtype, tn_scalar value)
+{
+    int64_t element;
+    tn_scalar_store(dtype, &element, 0, value);
+    return tn_constant(b, dtype, 0, NULL, &element);
+}
+
+tn_value tn_real(tn_builder *b, tn_dtype dtype, double value)
+{
+    return tn_scalar_constant(b, dtype, tn_scalar_cast((tn_scalar){.real = value}, TN_F64, dtype));
+}
+
+tn_value tn_integer(tn_builder *b, tn_dtype dtype, int64_t value)
+{
+    return tn_scalar_constant(b, dtype, tn_scalar_cast((tn_scalar){.integer = value}, TN_I64, dtype));
+}
+
+static tn_value add_sizes(tn_builder *b, int rank, const tn_size *sizes, int count)
+{
+    if (count > TN_SMALL_COUNT)
+        tn_fail(b, TENON_UNSUPPORTED, "it needs a list of more than %d sizes", TN_SMALL_COUNT);
+    tn_size length = tn_size_constant(b->sizes, count);
+    tn_node list = tn_sketch(TN_SIZES, TN_I64, rank, &length, NULL, 0);
+    list.sizes = sizes;
+    list.size_count = count;
+    return tn_add_node(b, &list);
+}
+
+tn_value tn_size_scalar(tn_builder *b, tn_size size)
+{
+    return add_sizes(b, 0, &size, 1);
+}
+
+tn_value tn_size_list(tn_builder *b, const tn_size *sizes, int count)
+{
+    return add_sizes(b, 1, sizes, count);
+}
+
+tn_value tn_iota(tn_builder *b, tn_size count)
+{
+    tn_require_at_most(b, b->sizes->zero, count, "a length must not be negative");
+    tn_node iota = tn_sketch(TN_IOTA, TN_I64, 1, &count, NULL, 0);
+    return tn_add_node(b, &iota);
+}
+
+tn_value tn_coordinates(tn_builder *b, const tn_shape *shape, int axis)
+{
+    tn_view view = {.shape = *shape, .starts = {b->sizes->zero}};
+    for (int i = 0; i < shape->rank; i++) {
+        view.source_axes[i] = i == axis ? 0 : TN_BROADCAST;
+        view.steps[i] = b->sizes->one;
+    }
+    return tn_apply_view(b, tn_iota(b, shape->dims[axis]), &view);
+}

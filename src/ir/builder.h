@@ -1,0 +1,216 @@
+/* Building graphs.
+ *
+ * Each function checks its operands, works out the result's shape, and raises (see base/arena.h) an error
+ * that names the current ONNX node if they do not fit. Equal nodes are shared. Small constants are folded
+ * at once, and small integer tensors are carried as lists of sizes, so shape arithmetic leaves no work.
+ *
+ * C leaves the order of arguments open, so give a call at most one argument that builds nodes: every
+ * compiler then produces the same graph. */
+#ifndef TN_IR_BUILDER_H
+#define TN_IR_BUILDER_H
+
+#include "ir/graph.h"
+#include "shape/guards.h"
+
+/* The most elements that are folded while lowering, carried as sizes, read back or guarded by value. */
+#define TN_SMALL_COUNT 64
+
+typedef struct tn_builder tn_builder;
+
+struct tn_builder {
+    tn_arena *arena;
+    tn_sizes *sizes;
+    tn_graph *graph;
+    tn_region *region;       /* where new nodes go */
+    const tn_origin *origin; /* what new nodes and errors name */
+    tn_map shared_nodes;
+    tn_key key;
+    int64_t fold_limit; /* the most elements in a folded result */
+
+    /* Whose fault it is when sizes do not fit: the caller's if any input is dynamic, else the model's. */
+    tenon_status mismatch_status;
+
+    /* If set, sees each new node and returns what to use in its place. */
+    tn_value (*rewrite)(tn_builder *b, tn_value node);
+
+    /* Gives this run's elements of a small input, and guards the variant by them. */
+    const void *(*guard_input)(void *closure, tn_value input);
+    void *closure;
+};
+
+/* A builder of a new, empty graph. */
+tn_builder *tn_builder_create(tn_arena *arena, tn_sizes *sizes);
+
+/* ---- Failures and requirements ---- */
+
+TN_PRINTF(3) _Noreturn void tn_fail(tn_builder *b, tenon_status status, const char *format, ...);
+
+/* What an operator demands of sizes. `demand` says it in words, as in "the inner sizes must be equal", and
+ * must outlive the graph. It is checked now and guarded, or, for sizes that come from data, in the run. */
+void tn_require_equal(tn_builder *b, tn_size left, tn_size right, const char *demand);
+void tn_require_at_most(tn_builder *b, tn_size left, tn_size right, const char *demand);
+
+/* `x` with exactly this shape, or this size on one axis, which it is required to have. */
+tn_value tn_require_shape(tn_builder *b, tn_value x, const tn_shape *shape, const char *demand);
+tn_value tn_require_dim(tn_builder *b, tn_value x, int axis, tn_size size, const char *demand);
+
+/* As in "float32[batch = 2, 96]". */
+const char *tn_describe(tn_builder *b, tn_value x);
+
+/* Adds an axis at the end of `shape`, failing past TN_MAX_RANK. */
+void tn_append_dim(tn_builder *b, tn_shape *shape, tn_size size);
+
+/* ---- Sources ---- */
+
+tn_value tn_graph_input(tn_builder *b, int index, tn_dtype dtype, const tn_shape *shape);
+
+/* A constant of a copy of `data`; and one whose data lives as long as the model, and is not copied. */
+tn_value tn_constant(tn_builder *b, tn_dtype dtype, int rank, const int64_t *shape, const void *data);
+tn_value tn_weight(tn_builder *b, tn_dtype dtype, int rank, const int64_t *shape, const void *data,
+                   bool mapped);
+
+/* Scalars of any type, converted from a number or given in that type's own member of tn_scalar. */
+tn_value tn_real(tn_builder *b, tn_dtype dtype, double value);
+tn_value tn_integer(tn_builder *b, tn_dtype dtype, int64_t value);
+tn_value tn_scalar_constant(tn_builder *b, tn_dtype dtype, tn_scalar value);
+
+/* int64 tensors of sizes: a scalar, and a list of at most TN_SMALL_COUNT. */
+tn_value tn_size_scalar(tn_builder *b, tn_size size);
+tn_value tn_size_list(tn_builder *b, const tn_size *sizes, int count);
+
+/* int64[count] holding 0, 1, 2...; and a tensor of `shape` holding each element's coordinate on `axis`. */
+tn_value tn_iota(tn_builder *b, tn_size count);
+tn_value tn_coordinates(tn_builder *b, const tn_shape *shape, int axis);
+
+/* ---- From tensors to sizes and constants. `what` names the operand in errors. ---- */
+
+/* The elements of a small integer tensor, as sizes: known ones if possible, otherwise symbols that a
+ * read-back binds. They are clamped to ±TN_SIZE_LIMIT. */
+const tn_size *tn_as_sizes(tn_builder *b, tn_value x, const char *what, int *out_count);
+
+/* The elements of a small tensor that must be known now, since they decide a rank or an axis. If they
+ * depend on inputs or sizes, the variant is guarded by those values. */
+const tn_scalar *tn_known_elements(tn_builder *b, tn_value x, const char *what, int *out_count);
+
+/* ---- Elementwise. Operands are broadcast together as in NumPy. ---- */
+
+tn_value tn_unary(tn_builder *b, tn_function function, tn_value x);
+tn_value tn_binary(tn_builder *b, tn_function function, tn_value x, tn_value y);
+tn_value tn_select(tn_builder *b, tn_value condition, tn_value then, tn_value otherwise);
+tn_value tn_cast(tn_builder *b, tn_value x, tn_dtype dtype);
+
+/* With a constant of x's type as the second operand. */
+tn_value tn_binary_scalar(tn_builder *b, tn_function function, tn_value x, double y);
+
+/* Casts 16-bit floats to float32, and leaves other types alone. */
+tn_value tn_widen(tn_builder *b, tn_value x);
+
+/* ---- Moving data. Axes are counted from 0 and must exist. ---- */
+
+/* The view that changes nothing, to be edited and applied. The caller keeps it inside the source. */
+tn_view tn_identity_view(tn_builder *b, tn_value x);
+tn_value tn_apply_view(tn_builder *b, tn_value x, const tn_view *view);
+
+/* Requires the same number of elements, and no negative size. */
+tn_value tn_reshape(tn_builder *b, tn_value x, const tn_shape *shape);
+
+/* Axis i of the result is axis order[i] of x. */
+tn_value tn_permute(tn_builder *b, tn_value x, const int *order);
+tn_value tn_swap_axes(tn_builder *b, tn_value x, int first, int second);
+
+/* Adds axes of size 1, named by their places in the result; and drops axes, required to have size 1. */
+tn_value tn_unsqueeze(tn_builder *b, tn_value x, tn_axes axes);
+tn_value tn_squeeze(tn_builder *b, tn_value x, tn_axes axes);
+
+/* `count` elements from `start`, `step` apart; and one element, dropping the axis. All must exist. */
+tn_value tn_slice(tn_builder *b, tn_value x, int axis, tn_size start, int64_t step, tn_size count);
+tn_value tn_pick(tn_builder *b, tn_value x, int axis, tn_size index);
+
+tn_shape tn_broadcast_shapes(tn_builder *b, const tn_shape *first, const tn_shape *second);
+tn_value tn_broadcast_to(tn_builder *b, tn_value x, const tn_shape *shape);
+
+tn_value tn_concat(tn_builder *b, const tn_value *pieces, int count, int axis);
+
+/* Adds copies of the scalar `fill` around each axis. The amounts must not be negative. */
+tn_value tn_pad(tn_builder *b, tn_value x, const tn_size *before, const tn_size *after, tn_value fill);
+
+/* Sliding windows over the last `count` axes: [lead..., in...] becomes [lead..., out..., kernel...].
+ * Every window must lie inside x. */
+tn_value tn_windows(tn_builder *b, tn_value x, int count, const tn_size *out, const tn_size *kernel,
+                    const int64_t *strides, const int64_t *dilations);
+
+/* See tn_attributes.gather. Indices of any integer type are broadcast to `shape`. An axis that is followed
+ * must be at least as long as the result's. */
+tn_value tn_gather(tn_builder *b, tn_value data, const int *follows, const tn_value *indices,
+                   const tn_shape *shape, bool wraps);
+
+/* NumPy's take and take_along_axis, with negative indices counting from the end. */
+tn_value tn_take(tn_builder *b, tn_value data, tn_value indices, int axis);
+tn_value tn_take_along_axis(tn_builder *b, tn_value data, tn_value indices, int axis, bool wraps);
+
+/* ---- Reductions, which keep their axes with size 1, and heavy and composite primitives ---- */
+
+tn_value tn_reduce(tn_builder *b, tn_function function, tn_value x, tn_axes axes);
+tn_value tn_mean(tn_builder *b, tn_value x, tn_axes axes);
+
+/* NumPy's matmul, with its broadcasting and its vectors; and the same with a result that stays in the
+ * type it was summed in. */
+tn_value tn_matmul(tn_builder *b, tn_value left, tn_value right);
+tn_value tn_matmul_wide(tn_builder *b, tn_value left, tn_value right);
+
+/* The arrays have an entry for each spatial axis. */
+tn_value tn_convolve(tn_builder *b, tn_value x, tn_value filter, int64_t groups, const int64_t *strides,
+                     const int64_t *dilations, const tn_size *pad_before, const tn_size *pad_after);
+
+/* See TN_ATTENTION. `bias` may be NULL, and is broadcast. */
+tn_value tn_attend(tn_builder *b, tn_value q, tn_value k, tn_value v, tn_value bias, double scale,
+                   bool nan_weights_are_zero);
+
+tn_value tn_softmax(tn_builder *b, tn_value x, tn_axes axes);
+tn_value tn_log_softmax(tn_builder *b, tn_value x, tn_axes axes);
+tn_value tn_cross_entropy(tn_builder *b, tn_value scores, tn_value labels, int axis);
+tn_value tn_normalize(tn_builder *b, tn_value x, tn_axes axes, double epsilon, bool centered);
+
+tn_value tn_host(tn_builder *b, const char *name, tn_host_function *function, const tn_value *operands,
+                 int operand_count, tn_dtype dtype, const tn_shape *shape);
+
+/* ---- Control. A region's function may use any value from outside it. ---- */
+
+/* Builds the `then` branch or the other, writing `result_count` results. */
+typedef void tn_branch_builder(tn_builder *b, void *closure, bool then, tn_value *results);
+
+/* The branches' results must agree in type and rank; sizes may differ. A branch that cannot take this
+ * run's sizes is an error only when it is taken, and if the condition is known, only one is built. */
+void tn_if(tn_builder *b, tn_value condition, tn_branch_builder *branch, void *closure, int result_count,
+           tn_value *results);
+
+/* Given the trip's number and the carried values, writes their next values, which keep their types and
+ * shapes, and then the values to stack, whose shapes must be the same on every trip. */
+typedef void tn_body_builder(tn_builder *b, void *closure, tn_size trip, const tn_value *carried,
+                             tn_value *results);
+
+/* Gives the last carried values, then the stacks. `trip_count` must not be negative. */
+void tn_loop(tn_builder *b, tn_size trip_count, const tn_value *initial, int carried_count, int stacked_count,
+             tn_body_builder *body, void *closure, tn_value *results);
+
+/* ---- For the builder's own files, and for passes ---- */
+
+/* A node to fill in and add. It only points to its dims, inputs and sizes; adding copies them. */
+tn_node tn_sketch(tn_primitive primitive, tn_dtype dtype, int rank, const tn_size *dims,
+                  const tn_value *inputs, int input_count);
+tn_value tn_add_node(tn_builder *b, const tn_node *sketch);
+
+/* For shapes that are already known to fit. */
+tn_value tn_reshape_unchecked(tn_builder *b, tn_value x, const tn_shape *shape);
+
+/* An equal node that the current region can see, or NULL. */
+tn_value tn_find_node(tn_builder *b, const tn_node *sketch);
+
+/* The same primitive over other inputs of the same shapes. */
+tn_value tn_remake(tn_builder *b, tn_value node, const tn_value *inputs);
+
+/* New nodes go into the opened region until it is closed. */
+tn_region *tn_open_region(tn_builder *b);
+void tn_close_region(tn_builder *b, const tn_value *results, int result_count);
+
+#endif

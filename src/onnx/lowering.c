@@ -1,0 +1,96 @@
+/* Reading a node's operands and attributes, for the lowerings. */
+#include "onnx/lowering.h"
+
+#include <inttypes.h>
+
+tn_value tn_optional_input(const tn_operation *op, int index)
+{
+    return index < op->input_count ? op->inputs[index] : NULL;
+}
+
+tn_value tn_input(tn_builder *b, const tn_operation *op, int index)
+{
+    tn_value input = tn_optional_input(op, index);
+    if (!input)
+        tn_fail(b, TENON_INVALID_MODEL, "its input %d is missing; export the model again", index);
+    return input;
+}
+
+bool tn_wants_output(const tn_operation *op, int index)
+{
+    return index < op->output_count && *op->node->outputs[index];
+}
+
+void tn_set_output(const tn_operation *op, int index, tn_value value)
+{
+    if (tn_wants_output(op, index))
+        op->outputs[index] = value;
+}
+
+const tn_onnx_attribute *tn_attribute(tn_builder *b, const tn_operation *op, const char *name,
+                                      tn_onnx_attribute_kind kind)
+{
+    for (int i = 0; i < op->node->attribute_count; i++) {
+        const tn_onnx_attribute *attribute = &op->node->attributes[i];
+        if (strcmp(attribute->name, name) != 0)
+            continue;
+        if (attribute->kind != kind)
+            tn_fail(b, TENON_INVALID_MODEL, "its attribute \"%s\" has the wrong type; export the model again",
+                    name);
+        return attribute;
+    }
+    return NULL;
+}
+
+const tn_onnx_attribute *tn_required_attribute(tn_builder *b, const tn_operation *op, const char *name,
+                                               tn_onnx_attribute_kind kind)
+{
+    const tn_onnx_attribute *attribute = tn_attribute(b, op, name, kind);
+    if (!attribute)
+        tn_fail(b, TENON_INVALID_MODEL, "its attribute \"%s\" is missing; export the model again", name);
+    return attribute;
+}
+
+int64_t tn_attribute_int(tn_builder *b, const tn_operation *op, const char *name, int64_t otherwise)
+{
+    const tn_onnx_attribute *attribute = tn_attribute(b, op, name, TN_ATTRIBUTE_INT);
+    return attribute ? attribute->ints[0] : otherwise;
+}
+
+float tn_attribute_float(tn_builder *b, const tn_operation *op, const char *name, float otherwise)
+{
+    const tn_onnx_attribute *attribute = tn_attribute(b, op, name, TN_ATTRIBUTE_FLOAT);
+    return attribute ? attribute->floats[0] : otherwise;
+}
+
+const char *tn_attribute_string(tn_builder *b, const tn_operation *op, const char *name,
+                                const char *otherwise)
+{
+    const tn_onnx_attribute *attribute = tn_attribute(b, op, name, TN_ATTRIBUTE_STRING);
+    return attribute ? attribute->strings[0] : otherwise;
+}
+
+int tn_checked_axis(tn_builder *b, int64_t axis, int rank)
+{
+    if (axis < -rank || axis >= rank)
+        tn_fail(b, TENON_INVALID_MODEL, "axis %" PRId64 " does not exist in a tensor of %d axes", axis, rank);
+    return (int)(axis < 0 ? axis + rank : axis);
+}
+
+tn_dtype tn_checked_dtype(tn_builder *b, int64_t number)
+{
+    tn_dtype dtype = number >= 0 && number <= INT16_MAX ? (tn_dtype)number : TENON_UNDEFINED;
+    if (!tenon_dtype_size(dtype))
+        tn_fail(b, TENON_UNSUPPORTED,
+                "it uses the type %s, which Tenon does not compute with; export the model with floats of 16 "
+                "to 64 "
+                "bits, integers of 8 to 64 bits, or bools",
+                tenon_dtype_name(dtype));
+    return dtype;
+}
+
+tn_value tn_lower_tensor(tn_builder *b, const tn_onnx_tensor *tensor)
+{
+    return tn_weight(b, tn_checked_dtype(b, tensor->dtype), tensor->rank, tensor->shape, tensor->data,
+                     tensor->mapped);
+}

@@ -1,0 +1,69 @@
+/* What an operator's lowering is given, and the tables that list the lowerings. */
+#ifndef TN_ONNX_LOWERING_H
+#define TN_ONNX_LOWERING_H
+
+#include "ir/builder.h"
+#include "onnx/model.h"
+
+/* One ONNX node, with its inputs already lowered. */
+typedef struct tn_operation {
+    const tn_onnx_node *node;
+    int opset;
+    int variant; /* that of the table row */
+    int input_count, output_count;
+    const tn_value *inputs; /* NULL where an optional one is left out */
+    tn_value *outputs;
+    struct tn_scope *scope;
+} tn_operation;
+
+#define TN_ANY_COUNT INT32_MAX
+
+/* A row serves its operator from opset `since` until a row with a later one takes over. */
+typedef struct tn_onnx_op {
+    const char *name;
+    int since;
+    struct {
+        int least, most;
+    } inputs;
+    void (*lower)(tn_builder *b, const tn_operation *op);
+    int variant;        /* for operators that share one lowering */
+    const char *domain; /* NULL for the default domain */
+} tn_onnx_op;
+
+/* Each file of ops/ has a table that ends in a zeroed row; ops/registry.c lists the tables. */
+extern const tn_onnx_op *const tn_onnx_op_tables[];
+
+/* The row that serves `node`, or NULL. */
+const tn_onnx_op *tn_find_onnx_op(const tn_onnx_node *node);
+
+/* An input that must be there, and one that gives NULL if it is not. */
+tn_value tn_input(tn_builder *b, const tn_operation *op, int index);
+tn_value tn_optional_input(const tn_operation *op, int index);
+
+/* Setting an output that the node does not have does nothing. */
+bool tn_wants_output(const tn_operation *op, int index);
+void tn_set_output(const tn_operation *op, int index, tn_value value);
+
+/* NULL if the attribute is absent. One of another kind is an error. */
+const tn_onnx_attribute *tn_attribute(tn_builder *b, const tn_operation *op, const char *name,
+                                      tn_onnx_attribute_kind kind);
+const tn_onnx_attribute *tn_required_attribute(tn_builder *b, const tn_operation *op, const char *name,
+                                               tn_onnx_attribute_kind kind);
+int64_t tn_attribute_int(tn_builder *b, const tn_operation *op, const char *name, int64_t otherwise);
+float tn_attribute_float(tn_builder *b, const tn_operation *op, const char *name, float otherwise);
+const char *tn_attribute_string(tn_builder *b, const tn_operation *op, const char *name,
+                                const char *otherwise);
+
+/* An axis from -rank to rank - 1, counted from the front. */
+int tn_checked_axis(tn_builder *b, int64_t axis, int rank);
+
+/* A type that Tenon computes with, from its ONNX number. */
+tn_dtype tn_checked_dtype(tn_builder *b, int64_t number);
+
+tn_value tn_lower_tensor(tn_builder *b, const tn_onnx_tensor *tensor);
+
+/* Lowers a graph attribute in place, given a value for each of its inputs. */
+void tn_lower_subgraph(tn_builder *b, const tn_operation *op, const tn_onnx_graph *graph,
+                       const tn_value *inputs, tn_value *outputs);
+
+#endif

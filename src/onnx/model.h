@@ -1,0 +1,97 @@
+/* An ONNX model as plain structs: what the reader fills in and the importer lowers.
+ *
+ * Strings end in a zero byte and are never NULL. Nothing here changes after loading, so any number of
+ * threads may read it. */
+#ifndef TN_ONNX_MODEL_H
+#define TN_ONNX_MODEL_H
+
+#include <stdatomic.h>
+
+#include "base/arena.h"
+#include "base/dtype.h"
+#include "base/file.h"
+
+typedef struct tn_onnx_graph tn_onnx_graph;
+
+typedef struct tn_onnx_tensor {
+    const char *name;
+    tn_dtype dtype; /* may be one that Tenon does not compute with; `data` is then NULL */
+    int rank;       /* at most TN_MAX_RANK */
+    const int64_t *shape;
+    const void *data; /* exactly the shape's elements, dense, at any byte address; bools are 0 or 1 */
+    bool mapped;      /* `data` lies in a mapped file */
+} tn_onnx_tensor;
+
+/* Numbered as in ONNX. */
+typedef enum tn_onnx_attribute_kind {
+    TN_ATTRIBUTE_FLOAT = 1,
+    TN_ATTRIBUTE_INT = 2,
+    TN_ATTRIBUTE_STRING = 3,
+    TN_ATTRIBUTE_TENSOR = 4,
+    TN_ATTRIBUTE_GRAPH = 5,
+    TN_ATTRIBUTE_FLOATS = 6,
+    TN_ATTRIBUTE_INTS = 7,
+    TN_ATTRIBUTE_STRINGS = 8,
+    TN_ATTRIBUTE_SPARSE_TENSOR = 11
+} tn_onnx_attribute_kind;
+
+/* The array that `kind` selects holds `count` items: exactly one for the kinds that are not lists. A
+ * sparse tensor is made dense, and has the kind TN_ATTRIBUTE_TENSOR. Other kinds hold nothing. */
+typedef struct tn_onnx_attribute {
+    const char *name;
+    tn_onnx_attribute_kind kind;
+    int count;
+    const float *floats;
+    const int64_t *ints;
+    const char *const *strings;
+    const tn_onnx_tensor *tensor;
+    const tn_onnx_graph *graph;
+} tn_onnx_attribute;
+
+typedef struct tn_onnx_node {
+    const char *name; /* its first output's name, if the file gives it none */
+    const char *op_type;
+    const char *domain; /* "" for the default domain, however the file spells it */
+    int opset;          /* the version of `domain` that the model imports */
+    int input_count, output_count, attribute_count;
+    const char *const *inputs; /* "" where an optional one is left out */
+    const char *const *outputs;
+    const tn_onnx_attribute *attributes;
+} tn_onnx_node;
+
+typedef struct tn_onnx_value {
+    tenon_value_info info;
+    const char *kind;                  /* "tensor", "sequence", "optional", "map" or "sparse tensor" */
+    const tn_onnx_tensor *initializer; /* an input's default, or NULL */
+} tn_onnx_value;
+
+/* Every name is defined once in its graph, though a subgraph may reuse and so hide an outer name. The nodes
+ * are ordered so that each name, those that subgraphs capture included, is defined before it is used.
+ * Graphs nest to a small, bounded depth. */
+struct tn_onnx_graph {
+    const char *name;
+    int input_count, output_count, initializer_count, node_count;
+    const tn_onnx_value *inputs;
+    const tn_onnx_value *outputs;
+    const tn_onnx_tensor *initializers;
+    const tn_onnx_node *nodes;
+};
+
+typedef TN_LIST(tenon_value_info) tn_value_infos;
+typedef TN_LIST(tn_file) tn_files;
+
+struct tenon_model {
+    atomic_int references;
+    tn_arena arena;
+    tn_files files;
+    void *copy; /* of a model that was given as bytes */
+    tn_onnx_graph graph;
+    tn_value_infos values[TENON_WEIGHT + 1]; /* by role */
+    const tenon_option *properties;
+    const tenon_option *metadata;
+};
+
+/* Adds a reference, which tenon_model_free() drops. */
+tenon_model *tn_model_retain(tenon_model *model);
+
+#endif

@@ -1,0 +1,95 @@
+/* Short formulas that several families of operators use. */
+#include "onnx/ops/ops.h"
+
+tn_value tn_keep_where(tn_builder *b, tn_value condition, tn_value x, double fill)
+{
+    return tn_select(b, condition, x, tn_real(b, x->dtype, fill));
+}
+
+tn_value tn_reciprocal(tn_builder *b, tn_value x)
+{
+    return tn_binary(b, TN_DIV, tn_real(b, x->dtype, 1), x);
+}
+
+tn_value tn_complement(tn_builder *b, tn_value x)
+{
+    return tn_binary(b, TN_SUB, tn_real(b, x->dtype, 1), x);
+}
+
+tn_value tn_clamp(tn_builder *b, tn_value x, double low, double high)
+{
+    return tn_binary_scalar(b, TN_MIN, tn_binary_scalar(b, TN_MAX, x, low), high);
+}
+
+tn_value tn_norm(tn_builder *b, tn_value x, tn_axes axes, int64_t p)
+{
+    if (p == 2)
+        return tn_unary(b, TN_SQRT, tn_reduce(b, TN_ADD, tn_binary(b, TN_MUL, x, x), axes));
+    tn_value magnitude = tn_unary(b, TN_ABS, x);
+    if (p == 1)
+        return tn_reduce(b, TN_ADD, magnitude, axes);
+    tn_value total = tn_reduce(b, TN_ADD, tn_binary_scalar(b, TN_POW, magnitude, (double)p), axes);
+    return tn_binary_scalar(b, TN_POW, total, 1 / (double)p);
+}
+
+tn_value tn_attains(tn_builder *b, tn_value x, tn_value extreme)
+{
+    tn_value equal = tn_binary(b, TN_EQUAL, x, extreme);
+    return tn_is_float(x->dtype) ? tn_binary(b, TN_OR, equal, tn_unary(b, TN_IS_NAN, x)) : equal;
+}
+
+tn_value tn_reverse(tn_builder *b, tn_value x, int axis)
+{
+    return tn_slice(b, x, axis, tn_size_plus(b->sizes, x->dims[axis], -1), -1, x->dims[axis]);
+}
+
+tn_value tn_move_axis(tn_builder *b, tn_value x, int from, int to)
+{
+    int order[TN_MAX_RANK];
+    for (int axis = 0; axis < x->rank; axis++) {
+        int other = axis - (axis > to); /* its place among the axes that keep their order */
+        order[axis] = axis == to ? from : other + (other >= from);
+    }
+    return tn_permute(b, x, order);
+}
+
+tn_value tn_split_axis(tn_builder *b, tn_value x, int axis, tn_size outer, tn_size inner)
+{
+    tn_shape shape = {0};
+    for (int i = 0; i < x->rank; i++) {
+        if (i == axis)
+            tn_append_dim(b, &shape, outer);
+        tn_append_dim(b, &shape, i == axis ? inner : x->dims[i]);
+    }
+    return tn_reshape(b, x, &shape);
+}
+
+tn_value tn_merge_axes(tn_builder *b, tn_value x, int axis)
+{
+    tn_shape shape = {.rank = x->rank - 1};
+    for (int i = 0; i < shape.rank; i++)
+        shape.dims[i] = x->dims[i + (i > axis)];
+    shape.dims[axis] = tn_size_multiply(b->sizes, x->dims[axis], x->dims[axis + 1]);
+    return tn_reshape(b, x, &shape);
+}
+
+tn_value tn_repeat(tn_builder *b, tn_value x, int axis, tn_size times, bool each_element)
+{
+    if (tn_size_is(b->sizes, times, 1))
+        return x;
+    tn_shape shape = tn_shape_of(x);
+    if (tn_size_is(b->sizes, x->dims[axis], 1)) {
+        shape.dims[axis] = times;
+        return tn_broadcast_to(b, x, &shape);
+    }
+    tn_value spaced = tn_unsqueeze(b, x, TN_AXIS(axis + each_element));
+    shape = tn_shape_of(spaced);
+    shape.dims[axis + each_element] = times;
+    return tn_merge_axes(b, tn_broadcast_to(b, spaced, &shape), axis);
+}
+
+tn_value tn_per_channel(tn_builder *b, tn_value vector, tn_value x, const char *demand)
+{
+    vector = tn_checked_shape(b, vector, (tn_shape){1, {x->dims[1]}}, demand);
+    return tn_unsqueeze(b, vector, tn_axes_between(1, x->rank - 1));
+}

@@ -1,0 +1,101 @@
+/* Operators that read at indices, or find them. The gather primitive checks every index as it runs. */
+#include "onnx/ops/ops.h"
+
+static void lower_gather(tn_builder *b, const tn_operation *op)
+{
+    tn_value data = tn_input(b, op, 0), indices = tn_typed_input(b, op, 1, TN_ON_INTEGERS);
+    tn_set_output(op, 0, tn_take(b, data, indices, tn_attribute_axis(b, op, 0, data->rank)));
+}
+
+/* The result has the shape of the indices, which may be smaller than the data on the other axes. */
+static void lower_gather_elements(tn_builder *b, const tn_operation *op)
+{
+    tn_value data = tn_input(b, op, 0), indices = tn_typed_input(b, op, 1, TN_ON_INTEGERS);
+    tn_checked_rank(b, indices, data->rank, data->rank, "indices");
+    int indexed = tn_attribute_axis(b, op, 0, data->rank), follows[TN_MAX_RANK];
+    for (int axis = 0; axis < data->rank; axis++) {
+        follows[axis] = axis == indexed ? TN_INDEXED : axis;
+        if (axis != indexed)
+            tn_require_at_most(b, indices->dims[axis], data->dims[axis],
+                               "indices must be no larger than the data, except along the axis");
+    }
+    tn_shape shape = tn_shape_of(indices);
+    tn_set_output(op, 0, tn_gather(b, data, follows, &indices, &shape, true));
+}
+
+/* data[batch..., indexed..., rest...] and indices[batch..., outer..., depth] give [batch..., outer...,
+ * rest...], where depth is the number of indexed axes. */
+static void lower_gather_nd(tn_builder *b, const tn_operation *op)
+{
+    tn_value data = tn_checked_rank(b, tn_input(b, op, 0), 1, TN_MAX_RANK, "data");
+    tn_value indices =
+        tn_checked_rank(b, tn_typed_input(b, op, 1, TN_ON_INTEGERS), 1, TN_MAX_RANK, "indices");
+    int last = indices->rank - 1;
+    int batch_rank = (int)tn_checked_range(b, tn_attribute_int(b, op, "batch_dims", 0), 0,
+                                           tn_min(data->rank - 1, last), "batch_dims");
+    const char *what = "the size of the last axis of indices";
+    int depth = (int)tn_checked_range(b, tn_known_size(b, indices->dims[last], what), 1,
+                                      data->rank - batch_rank, what);
+
+    tn_shape shape = tn_shape_of(indices);
+    shape.rank = last;
+    int follows[TN_MAX_RANK];
+    for (int axis = 0; axis < data->rank; axis++) {
+        if (axis < batch_rank) {
+            tn_require_equal(b, data->dims[axis], indices->dims[axis],
+                             "data and indices must have the same batch sizes");
+            follows[axis] = axis;
+        } else if (axis < batch_rank + depth) {
+            follows[axis] = TN_INDEXED;
+        } else {
+            follows[axis] = shape.rank;
+            tn_append_dim(b, &shape, data->dims[axis]);
+        }
+    }
+    tn_value coordinates[TN_MAX_RANK];
+    for (int i = 0; i < depth; i++) {
+        tn_value picked = tn_pick(b, indices, last, tn_size_constant(b->sizes, i));
+        coordinates[i] = tn_unsqueeze(b, picked, tn_axes_between(last, shape.rank));
+    }
+    tn_set_output(op, 0, tn_gather(b, data, follows, coordinates, &shape, true));
+}
+
+/* Writes the coordinates of a bool tensor's true elements into the columns of int64[rank, count]. */
+static void find_true_elements(const tenon_tensor *operands, int operand_count, const tenon_tensor *result)
+{
+    (void)operand_count;
+    const tenon_tensor *mask = &operands[0];
+    const uint8_t *flags = mask->data;
+    int64_t *coordinates = result->data;
+    int64_t total = tn_element_count(mask->rank, mask->shape), count = result->shape[1];
+    for (int64_t i = 0, found = 0; i < total && found < count; i++) {
+        if (!flags[i])
+            continue;
+        int64_t rest = i;
+        for (int axis = mask->rank - 1; axis >= 0; axis--) {
+            coordinates[axis * count + found] = rest % mask->shape[axis];
+            rest /= mask->shape[axis];
+        }
+        found++;
+    }
+}
+
+/* The count is an ordinary reduction. Only listing the coordinates is host work. */
+static void lower_non_zero(tn_builder *b, const tn_operation *op)
+{
+    tn_sizes *sizes = b->sizes;
+    tn_value mask = tn_cast(b, tn_input(b, op, 0), TN_BOOL);
+    tn_value total = tn_reduce(b, TN_ADD, tn_cast(b, mask, TN_I64), tn_axes_between(0, mask->rank));
+    int size_count;
+    tn_size count = tn_as_sizes(b, total, "the number of elements that are not zero", &size_count)[0];
+    tn_shape shape = {2, {tn_size_constant(sizes, mask->rank), tn_size_max(sizes, count, sizes->zero)}};
+    tn_set_output(op, 0, tn_host(b, "non_zero", find_true_elements, &mask, 1, TN_I64, &shape));
+}
+
+const tn_onnx_op tn_indexing_ops[] = {
+    {"Gather", 1, {2, 2}, lower_gather},
+    {"GatherElements", 11, {2, 2}, lower_gather_elements},
+    {"GatherND", 11, {2, 2}, lower_gather_nd},
+    {"NonZero", 9, {1, 1}, lower_non_zero},
+    {0},
+};

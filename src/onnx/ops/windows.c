@@ -1,0 +1,295 @@
+/* Convolution and pooling: operators that slide a window over x[batch, channels, spatial...].
+ *
+ * A pool pads x, views it as [batch, channels, out..., kernel...], and reduces the kernel's axes. */
+#include "onnx/ops/ops.h"
+
+/* The view of the windows has each spatial axis twice. */
+#define MAX_SPATIAL_RANK ((TN_MAX_RANK - 2) / 2)
+
+/* Each array has an entry for each spatial axis. */
+typedef struct geometry {
+    int rank;
+    int64_t strides[MAX_SPATIAL_RANK], dilations[MAX_SPATIAL_RANK];
+    tn_size kernel[MAX_SPATIAL_RANK], out[MAX_SPATIAL_RANK];
+    tn_size before[MAX_SPATIAL_RANK], after[MAX_SPATIAL_RANK];
+    tn_size overhang[MAX_SPATIAL_RANK]; /* room past the padding, for a last window that ceil_mode adds */
+} geometry;
+
+typedef enum auto_pad { NOT_SET, VALID, SAME_UPPER, SAME_LOWER } auto_pad;
+
+static tn_value spatial_input(tn_builder *b, const tn_operation *op, unsigned kinds)
+{
+    tn_value x = tn_checked_rank(b, tn_typed_input(b, op, 0, kinds), 3, TN_MAX_RANK, "the input");
+    if (x->rank - 2 > MAX_SPATIAL_RANK)
+        tn_fail(b, TENON_UNSUPPORTED, "the input is %s, and Tenon's limit is %d spatial axes",
+                tn_describe(b, x), MAX_SPATIAL_RANK);
+    return x;
+}
+
+/* Reads a list of `count` values. `least` is both the smallest allowed and the default. */
+static void read_list(tn_builder *b, const tn_operation *op, const char *name, int count, int64_t least,
+                      int64_t *values)
+{
+    tn_integer_operand listed = tn_attribute_integers(b, op, name);
+    if (listed.given)
+        tn_check_count(b, listed.count, count, name);
+    for (int i = 0; i < count; i++)
+        values[i] = listed.given ? tn_checked_range(b, listed.items[i], least, INT32_MAX, name) : least;
+}
+
+/* How far the window reaches along spatial axis `i`. */
+static tn_size extent_of(tn_sizes *sizes, const geometry *g, int i)
+{
+    tn_size gaps = tn_size_plus(sizes, g->kernel[i], -1);
+    return tn_size_plus(sizes, tn_size_times(sizes, gaps, g->dilations[i]), 1);
+}
+
+/* How far `g->out[i]` windows reach from the start of the padding. */
+static tn_size reach_of(tn_sizes *sizes, const geometry *g, int i)
+{
+    tn_size last_start = tn_size_times(sizes, tn_size_plus(sizes, g->out[i], -1), g->strides[i]);
+    return tn_size_add(sizes, last_start, extent_of(sizes, g, i));
+}
+
+/* Pads so that there is a window for each stride of the input. */
+static void fit_padding(tn_sizes *sizes, geometry *g, int i, tn_size length, auto_pad mode)
+{
+    g->out[i] = tn_size_divide_up(sizes, length, tn_size_constant(sizes, g->strides[i]));
+    tn_size total = tn_size_max(sizes, tn_size_subtract(sizes, reach_of(sizes, g, i), length), sizes->zero);
+    tn_size lesser = tn_size_floor_divide(sizes, total, tn_size_constant(sizes, 2));
+    tn_size greater = tn_size_subtract(sizes, total, lesser);
+    g->before[i] = mode == SAME_UPPER ? lesser : greater;
+    g->after[i] = mode == SAME_UPPER ? greater : lesser;
+}
+
+/* Counts the windows in a padded axis. Rounding up adds one that overhangs, if it starts before the
+ * input's end. */
+static void count_windows(tn_builder *b, geometry *g, int i, tn_size length, bool rounds_up)
+{
+    tn_sizes *sizes = b->sizes;
+    tn_size stride = tn_size_constant(sizes, g->strides[i]), extent = extent_of(sizes, g, i);
+    tn_size end = tn_size_add(sizes, g->before[i], length), padded = tn_size_add(sizes, end, g->after[i]);
+    tn_size room = tn_size_plus(sizes, padded, rounds_up ? g->strides[i] - 1 : 0);
+    const char *demand = "the kernel must fit in the padded input";
+    tn_require_at_most(b, extent, room, demand);
+    tn_size slack = tn_checked_length(b, tn_size_subtract(sizes, room, extent), demand);
+    g->out[i] = tn_size_plus(sizes, tn_size_floor_divide(sizes, slack, stride), 1);
+    if (!rounds_up)
+        return;
+    g->out[i] = tn_size_min(sizes, g->out[i], tn_size_divide_up(sizes, end, stride));
+
+    /* For a dynamic size, the most that could be needed serves every length with no guard. */
+    int64_t needed;
+    if (!tn_size_is_constant(sizes, tn_size_subtract(sizes, reach_of(sizes, g, i), padded), &needed))
+        needed = g->strides[i] - 1;
+    g->overhang[i] = tn_size_constant(sizes, tn_max(needed, 0));
+}
+
+static geometry read_geometry(tn_builder *b, const tn_operation *op, tn_value x, const tn_size *kernel,
+                              bool ceil_mode)
+{
+    geometry g = {.rank = x->rank - 2};
+    int64_t pads[2 * MAX_SPATIAL_RANK];
+    read_list(b, op, "strides", g.rank, 1, g.strides);
+    read_list(b, op, "dilations", g.rank, 1, g.dilations);
+    read_list(b, op, "pads", 2 * g.rank, 0, pads);
+    auto_pad mode = tn_attribute_choice(
+        b, op, "auto_pad", (const char *[]){"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", NULL});
+    for (int i = 0; i < g.rank; i++) {
+        tn_require_at_most(b, b->sizes->one, kernel[i], "the kernel must not be empty");
+        g.kernel[i] = kernel[i];
+        g.before[i] = tn_size_constant(b->sizes, mode == NOT_SET ? pads[i] : 0);
+        g.after[i] = tn_size_constant(b->sizes, mode == NOT_SET ? pads[g.rank + i] : 0);
+        g.overhang[i] = b->sizes->zero;
+        if (mode == SAME_UPPER || mode == SAME_LOWER)
+            fit_padding(b->sizes, &g, i, x->dims[2 + i], mode);
+        else
+            count_windows(b, &g, i, x->dims[2 + i], ceil_mode && mode == NOT_SET);
+    }
+    return g;
+}
+
+static void lower_conv(tn_builder *b, const tn_operation *op)
+{
+    tn_value x = spatial_input(b, op, TN_ON_FLOATS);
+    tn_value filter = tn_checked_rank(b, tn_input(b, op, 1), x->rank, x->rank, "the filter");
+    if (tn_attribute_integers(b, op, "kernel_shape").given) {
+        int64_t stated[MAX_SPATIAL_RANK];
+        read_list(b, op, "kernel_shape", x->rank - 2, 1, stated);
+        for (int axis = 2; axis < x->rank; axis++)
+            filter = tn_require_dim(b, filter, axis, tn_size_constant(b->sizes, stated[axis - 2]),
+                                    "the filter's spatial sizes must be those of kernel_shape");
+    }
+    int64_t groups = tn_checked_range(b, tn_attribute_int(b, op, "group", 1), 1, INT32_MAX, "group");
+    geometry g = read_geometry(b, op, x, filter->dims + 2, false);
+    tn_value y = tn_convolve(b, x, filter, groups, g.strides, g.dilations, g.before, g.after);
+
+    tn_value bias = tn_optional_input(op, 2);
+    if (bias)
+        y = tn_binary(b, TN_ADD, y,
+                      tn_per_channel(b, bias, y, "the bias must be a vector with a value for each filter"));
+    tn_set_output(op, 0, y);
+}
+
+/* ---- Pools ---- */
+
+static geometry pool_geometry(tn_builder *b, const tn_operation *op, tn_value x)
+{
+    int64_t stated[MAX_SPATIAL_RANK];
+    tn_size kernel[MAX_SPATIAL_RANK] = {0};
+    tn_required_attribute(b, op, "kernel_shape", TN_ATTRIBUTE_INTS);
+    read_list(b, op, "kernel_shape", x->rank - 2, 1, stated);
+    for (int i = 0; i < x->rank - 2; i++)
+        kernel[i] = tn_size_constant(b->sizes, stated[i]);
+    return read_geometry(b, op, x, kernel, tn_attribute_int(b, op, "ceil_mode", 0));
+}
+
+/* The windows over the last axes of `x`, with `fill` wherever they leave it. */
+static tn_value windows_of(tn_builder *b, const geometry *g, tn_value x, tn_value fill)
+{
+    tn_size before[TN_MAX_RANK], after[TN_MAX_RANK];
+    for (int axis = 0; axis < x->rank; axis++) {
+        int i = axis - (x->rank - g->rank);
+        before[axis] = i < 0 ? b->sizes->zero : g->before[i];
+        after[axis] = i < 0 ? b->sizes->zero : tn_size_add(b->sizes, g->after[i], g->overhang[i]);
+    }
+    return tn_windows(b, tn_pad(b, x, before, after, fill), g->rank, g->out, g->kernel, g->strides,
+                      g->dilations);
+}
+
+static tn_axes kernel_axes(const geometry *g, tn_value windows)
+{
+    return tn_axes_between(windows->rank - g->rank, windows->rank);
+}
+
+static tn_value reduce_windows(tn_builder *b, const geometry *g, tn_function function, tn_value windows)
+{
+    tn_axes axes = kernel_axes(g, windows);
+    return tn_squeeze(b, tn_reduce(b, function, windows, axes), axes);
+}
+
+static tn_shape spatial_shape(tn_value x)
+{
+    tn_shape shape = {.rank = x->rank - 2};
+    for (int i = 0; i < shape.rank; i++)
+        shape.dims[i] = x->dims[2 + i];
+    return shape;
+}
+
+/* A tensor of `shape` that counts its own elements in row-major order. */
+static tn_value numbered(tn_builder *b, const tn_shape *shape)
+{
+    return tn_reshape(b, tn_iota(b, tn_size_product(b->sizes, shape->dims, shape->rank)), shape);
+}
+
+/* Turns row-major offsets into `shape` into column-major ones. */
+static tn_value to_column_major(tn_builder *b, tn_value offsets, const tn_shape *shape)
+{
+    tn_value turned = tn_integer(b, TN_I64, 0);
+    for (int axis = shape->rank - 1; axis >= 0; axis--) {
+        tn_value length = tn_size_scalar(b, shape->dims[axis]);
+        tn_value coordinate = tn_binary(b, TN_REM, offsets, length);
+        turned = tn_binary(b, TN_ADD, tn_binary(b, TN_MUL, turned, length), coordinate);
+        offsets = tn_binary(b, TN_DIV, offsets, length);
+    }
+    return turned;
+}
+
+/* The offset in x of each window's first maximum, or -1 for a window that holds only padding. */
+static tn_value offsets_of_maxima(tn_builder *b, const geometry *g, tn_value x, tn_value windows,
+                                  bool column_major)
+{
+    tn_shape plane = spatial_shape(x), planes = tn_shape_of(x);
+    tn_value area = tn_size_scalar(b, tn_size_product(b->sizes, plane.dims, plane.rank));
+    tn_value candidates = windows_of(b, g, numbered(b, &plane), area);
+    tn_value found = tn_attains(b, windows, tn_reduce(b, TN_MAX, windows, kernel_axes(g, windows)));
+    tn_value offsets = reduce_windows(b, g, TN_MIN, tn_select(b, found, candidates, area));
+    tn_value inside = tn_binary(b, TN_LESS, offsets, area);
+    if (column_major)
+        offsets = to_column_major(b, offsets, &plane);
+
+    for (int axis = 2; axis < x->rank; axis++)
+        planes.dims[axis] = b->sizes->one;
+    tn_value plane_starts = tn_binary(b, TN_MUL, numbered(b, &planes), area);
+    return tn_keep_where(b, inside, tn_binary(b, TN_ADD, plane_starts, offsets), -1);
+}
+
+static void lower_max_pool(tn_builder *b, const tn_operation *op)
+{
+    tn_value x = spatial_input(b, op, TN_ON_NUMBERS);
+    geometry g = pool_geometry(b, op, x);
+    tn_value windows = windows_of(b, &g, x, tn_scalar_constant(b, x->dtype, tn_scalar_lowest(x->dtype)));
+    tn_set_output(op, 0, reduce_windows(b, &g, TN_MAX, windows));
+    bool column_major =
+        tn_checked_range(b, tn_attribute_int(b, op, "storage_order", 0), 0, 1, "storage_order");
+    if (tn_wants_output(op, 1))
+        tn_set_output(op, 1, offsets_of_maxima(b, &g, x, windows, column_major));
+}
+
+/* How many elements each window averages. The overhang never counts. */
+static tn_value window_counts(tn_builder *b, geometry g, tn_value x, bool counts_padding)
+{
+    tn_sizes *sizes = b->sizes;
+    tn_shape counted = spatial_shape(x);
+    bool all_whole = true;
+    for (int i = 0; i < g.rank; i++) {
+        if (counts_padding) {
+            counted.dims[i] =
+                tn_size_add(sizes, tn_size_add(sizes, counted.dims[i], g.before[i]), g.after[i]);
+            g.before[i] = g.after[i] = sizes->zero;
+        }
+        all_whole &= tn_size_is(sizes, g.before[i], 0) && tn_size_is(sizes, g.after[i], 0) &&
+                     tn_size_is(sizes, g.overhang[i], 0);
+    }
+    if (all_whole)
+        return tn_cast(b, tn_size_scalar(b, tn_size_product(sizes, g.kernel, g.rank)), x->dtype);
+    tn_value ones = tn_broadcast_to(b, tn_real(b, x->dtype, 1), &counted);
+    return reduce_windows(b, &g, TN_ADD, windows_of(b, &g, ones, tn_real(b, x->dtype, 0)));
+}
+
+static void lower_average_pool(tn_builder *b, const tn_operation *op)
+{
+    tn_value input = spatial_input(b, op, TN_ON_FLOATS), x = tn_widen(b, input);
+    geometry g = pool_geometry(b, op, x);
+    tn_value sums = reduce_windows(b, &g, TN_ADD, windows_of(b, &g, x, tn_real(b, x->dtype, 0)));
+    tn_value counts = window_counts(b, g, x, tn_attribute_int(b, op, "count_include_pad", 0));
+    tn_set_output(op, 0, tn_cast(b, tn_binary(b, TN_DIV, sums, counts), input->dtype));
+}
+
+static int64_t norm_order(tn_builder *b, const tn_operation *op)
+{
+    return tn_checked_range(b, tn_attribute_int(b, op, "p", 2), 1, INT32_MAX, "p");
+}
+
+static void lower_lp_pool(tn_builder *b, const tn_operation *op)
+{
+    tn_value input = spatial_input(b, op, TN_ON_FLOATS), x = tn_widen(b, input);
+    geometry g = pool_geometry(b, op, x);
+    tn_value windows = windows_of(b, &g, x, tn_real(b, x->dtype, 0));
+    tn_axes axes = kernel_axes(&g, windows);
+    tn_value y = tn_squeeze(b, tn_norm(b, windows, axes, norm_order(b, op)), axes);
+    tn_set_output(op, 0, tn_cast(b, y, input->dtype));
+}
+
+enum { AVERAGE, MAXIMUM, NORM };
+
+static void lower_global_pool(tn_builder *b, const tn_operation *op)
+{
+    tn_value x = tn_checked_rank(b, tn_typed_input(b, op, 0, TN_ON_FLOATS), 2, TN_MAX_RANK, "the input");
+    tn_axes axes = tn_axes_between(2, x->rank);
+    tn_value y = op->variant == AVERAGE   ? tn_mean(b, x, axes)
+                 : op->variant == MAXIMUM ? tn_reduce(b, TN_MAX, x, axes)
+                                          : tn_norm(b, tn_widen(b, x), axes, norm_order(b, op));
+    tn_set_output(op, 0, tn_cast(b, y, x->dtype));
+}
+
+const tn_onnx_op tn_window_ops[] = {
+    {"AveragePool", 7, {1, 1}, lower_average_pool},
+    {"Conv", 1, {2, 3}, lower_conv},
+    {"GlobalAveragePool", 1, {1, 1}, lower_global_pool, AVERAGE},
+    {"GlobalLpPool", 2, {1, 1}, lower_global_pool, NORM},
+    {"GlobalMaxPool", 1, {1, 1}, lower_global_pool, MAXIMUM},
+    {"LpPool", 2, {1, 1}, lower_lp_pool},
+    {"MaxPool", 1, {1, 1}, lower_max_pool},
+    {0},
+};

@@ -1,0 +1,73 @@
+/* What the files that load models and tensors share. Functions that take a reader raise on its arena. */
+#ifndef TN_ONNX_READER_H
+#define TN_ONNX_READER_H
+
+#include "base/map.h"
+#include "onnx/model.h"
+#include "onnx/wire.h"
+
+/* The deepest that graphs may nest, which bounds every recursion over a model. */
+#define TN_MAX_GRAPH_DEPTH 32
+
+typedef struct tn_reader {
+    tn_arena *arena;
+    bool mapped;        /* the message lies in a mapped file */
+    const char *path;   /* of that file, or NULL */
+    const char *folder; /* where external data is, or NULL */
+    tn_files *files;    /* takes each file that is mapped, for the caller to unmap */
+    tn_map external_files;
+    tn_map opsets; /* from a domain to its version, an int */
+    int64_t ir_version;
+    int graph_depth;
+    const char *node_name; /* of the node being read, to name a tensor that has no name */
+    size_t densified_bytes;
+} tn_reader;
+
+/* read_tensor.c */
+
+tn_onnx_tensor tn_read_tensor(tn_reader *reader, tn_wire message);
+tn_onnx_tensor tn_read_sparse_tensor(tn_reader *reader, tn_wire message);
+tn_dtype tn_read_dtype(const tn_wire_field *field);
+
+/* A key and a value, as in metadata. */
+tenon_option tn_read_entry(const tn_wire_field *field);
+
+/* Raises a message that goes on from `tensor "name" `. */
+TN_PRINTF(4)
+_Noreturn void tn_refuse_tensor(tn_reader *reader, const tn_onnx_tensor *tensor, tenon_status status,
+                                const char *format, ...);
+
+/* external_data.c */
+
+/* The folder part of `path`. */
+const char *tn_folder_of(tn_arena *arena, const char *path);
+
+/* Maps a file, and adds it to the reader's list. */
+tenon_status tn_reader_map(tn_reader *reader, const char *path, tn_file *out_file, tenon_error *error);
+
+/* Finds the `size` bytes of `tensor` in the file that its message names. */
+const void *tn_read_external_data(tn_reader *reader, const tn_onnx_tensor *tensor, tn_wire message,
+                                  size_t size);
+
+/* read_graph.c */
+
+/* Reads a graph, with its nodes in the file's order and its names not yet checked. */
+tn_onnx_graph tn_read_graph(tn_reader *reader, tn_wire message);
+
+/* "" for either spelling of the default domain. */
+const char *tn_read_domain(const tn_wire_field *field);
+
+/* order.c */
+
+/* Checks the names of a graph and its subgraphs, and moves their nodes into an order that can run. */
+tenon_status tn_order_graph(tn_onnx_graph *graph, tenon_error *error);
+
+/* other_formats.c */
+
+/* If the bytes begin like a file that people mistake for ONNX, says what it is and what to do about it:
+ * "a ...; ...". Otherwise NULL. */
+const char *tn_describe_other_format(const uint8_t *bytes, size_t size);
+
+bool tn_is_lfs_pointer(const uint8_t *bytes, size_t size);
+
+#endif

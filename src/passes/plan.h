@@ -1,0 +1,130 @@
+/* A plan: what a variant does in a run, as steps over buffers. It knows nothing of ONNX. */
+#ifndef TN_PASSES_PLAN_H
+#define TN_PASSES_PLAN_H
+
+#include "passes/kernel.h"
+
+typedef enum tn_buffer_kind {
+    TN_BUFFER_INPUT,     /* `index` among the model's inputs */
+    TN_BUFFER_CONSTANT,  /* `value` is a constant, or is precomputed */
+    TN_BUFFER_OUTPUT,    /* `index` among the plan's outputs */
+    TN_BUFFER_TEMPORARY, /* `index` is its slot in the workspace */
+    TN_BUFFER_UNUSED     /* fused away */
+} tn_buffer_kind;
+
+/* Dense storage for the elements of `value`, in row-major order. */
+typedef struct tn_buffer {
+    tn_buffer_kind kind;
+    int index;
+    tn_value value;
+    tn_size count;
+    bool sized_by_data;
+    int read_count; /* by steps, less those that read it in a form of their own */
+} tn_buffer;
+
+/* A strided window on a buffer, with a stride for each of its own axes. */
+typedef struct tn_operand {
+    tn_dtype dtype;
+    int rank;
+    tn_size dims[TN_MAX_RANK];
+    tn_access access;
+} tn_operand;
+
+typedef enum tn_step_kind {
+    /* Run by the device. */
+    TN_STEP_KERNEL,
+    TN_STEP_HEAVY, /* `node` is a matmul, a convolution or an attention that the target keeps */
+
+    /* Run by the runtime. */
+    TN_STEP_HOST,   /* dense operands */
+    TN_STEP_EFFECT, /* a read-back has one dense operand */
+    TN_STEP_IF,     /* the operand is the condition; `blocks`: then, else */
+    TN_STEP_LOOP    /* `blocks[0]` is the body */
+} tn_step_kind;
+
+typedef TN_LIST(struct tn_step *) tn_steps;
+
+typedef struct tn_step {
+    int id;
+    tn_step_kind kind;
+    tn_value node; /* what it computes, with the attributes and the origin */
+
+    /* A heavy step's operands are its node's inputs. Attention's k and v may have fewer heads than q:
+     * each then serves a group of neighbouring query heads. */
+    int operand_count;
+    tn_operand *operands;
+
+    /* The dense buffer for a heavy or host step's result, or -1 if `kernel` is its epilogue. */
+    int result;
+
+    /* An epilogue has no reduced loops, and its points, in order, are the elements of the result. */
+    tn_kernel *kernel;
+
+    /* NULL, or a kernel whose one store fills the buffer of the first operand, in order. The step keeps
+     * those elements to itself, so that buffer has no memory. */
+    tn_kernel *prologue;
+
+    /* Attention's bias, or NULL: a kernel whose last instruction is the float32 value, and which stores
+     * nothing. Its points, in order, are the elements of `bias_dims`: [batch, head, query, key], with a
+     * size of 1 on each axis but the last along which the bias does not change. */
+    tn_kernel *bias;
+    tn_size bias_dims[4];
+
+    tn_steps blocks[2];
+
+    TN_LIST(int) placed; /* the buffers sized by data that get their memory just before this step */
+    void *prepared;      /* the device's own */
+} tn_step;
+
+typedef struct tn_plan {
+    tn_arena *arena;
+    tn_sizes *sizes;
+    TN_LIST(tn_buffer) buffers;
+    tn_steps body;
+    tn_steps all_steps;                     /* those of every block, by id */
+    TN_LIST(const tn_origin *) check_sites; /* by tn_index_check.site */
+    int slot_count;
+    int output_count;
+    int *outputs;        /* buffers: an input's, for a state that grows in place */
+    bool forgoes_graphs; /* so that a GPU launches each kernel itself */
+    bool allows_tf32;    /* in float32 matmuls */
+} tn_plan;
+
+/* What the passes need to know of a device. */
+typedef struct tn_target {
+    /* Whether it runs this heavy node itself. Those that it does not are decomposed, down to loop kernels
+     * if need be: a convolution becomes a matmul over windows, and attention two matmuls and a softmax. */
+    bool (*keeps)(tn_sizes *sizes, tn_value heavy);
+
+    /* Whether it can read an input of `heavy` with these strides; if not, a dense copy is made. */
+    bool (*reads)(tn_sizes *sizes, tn_value heavy, int input, const tn_operand *operand);
+
+    /* Whether it can run `kernel` as the epilogue of a heavy step. */
+    bool (*finishes)(const tn_plan *plan, const tn_step *heavy, const tn_kernel *kernel);
+
+    /* Whether it can run `kernel` as the prologue of a heavy step. NULL if it never can. */
+    bool (*starts)(const tn_plan *plan, const tn_step *heavy, const tn_kernel *kernel);
+
+    /* Whether a float32 matmul can read 16-bit operands, so that casts of weights need no copy. */
+    bool widens_operands;
+
+    /* Whether fewer, wider matmuls repay joining their weights. */
+    bool merges_siblings;
+
+    /* The logits of a linear layer and its loss exist for this many rows at a time, or for more rows if those
+     * have fewer than this many elements. */
+    int64_t loss_chunk_rows, loss_chunk_elements;
+} tn_target;
+
+/* Calls `visit` for each buffer that the step itself reads or writes, once for each use. */
+void tn_visit_buffers(const tn_step *step, void (*visit)(void *closure, int buffer, bool written),
+                      void *closure);
+
+/* Whether an operand is all of its dims in row-major order, from some offset. */
+bool tn_operand_is_dense(tn_sizes *sizes, const tn_operand *operand);
+
+/* The buffers and the steps; and the steps with the instructions of their kernels. */
+void tn_print_plan(tn_text *text, const tn_plan *plan);
+void tn_print_plan_kernels(tn_text *text, const tn_plan *plan);
+
+#endif

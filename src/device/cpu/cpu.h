@@ -1,0 +1,42 @@
+/* What the parts of the CPU device share. Its steps run as they are launched. */
+#ifndef TN_DEVICE_CPU_CPU_H
+#define TN_DEVICE_CPU_CPU_H
+
+#include "device/cpu/heavy.h"
+#include "device/cpu/interpreter.h"
+
+typedef struct tn_cpu {
+    tn_device device;
+    const tn_block_routines *blocks;
+    const tn_heavy_routines *heavy;
+    tn_thread_pool *pool;
+} tn_cpu;
+
+typedef struct tn_cpu_stream {
+    const tn_cpu *cpu;
+    tn_team team;
+    tn_scratch kernel_scratch, bias_scratch; /* a heavy step may run an epilogue and a bias at once */
+    tn_fault fault;
+} tn_cpu_stream;
+
+/* ---- loops.c. Functions that return false have run out of memory. ---- */
+
+/* A script for each way in which a kernel may be swept; the sizes of a run choose one. */
+typedef struct tn_cpu_kernel tn_cpu_kernel;
+
+tn_cpu_kernel *tn_cpu_prepare_kernel(const tn_cpu *cpu, tn_arena *arena, const tn_kernel *kernel);
+bool tn_cpu_bind_kernel(const tn_cpu *cpu, const tn_cpu_kernel *kernel, const tn_frame *frame,
+                        tn_scratch *scratch, tn_bound_script *out_bound);
+bool tn_cpu_run_kernel(tn_cpu_stream *stream, const tn_cpu_kernel *kernel, const tn_frame *frame);
+
+/* ---- heavy_steps.c ---- */
+
+typedef struct tn_cpu_heavy_step tn_cpu_heavy_step;
+
+extern const tn_target tn_cpu_target;
+
+tn_cpu_heavy_step *tn_cpu_prepare_heavy(const tn_cpu *cpu, const tn_plan *plan, const tn_step *step,
+                                        tn_weights *weights);
+bool tn_cpu_run_heavy(tn_cpu_stream *stream, const tn_step *step, const tn_frame *frame);
+
+#endif

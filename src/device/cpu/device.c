@@ -1,0 +1,128 @@
+/* The CPU as a device, with the best instruction set that it has. */
+#include <stdio.h>
+
+#include "device/cpu/cpu.h"
+
+typedef struct instruction_set {
+    const char *name;
+    bool available;
+    const tn_block_routines *blocks;
+    const tn_heavy_routines *heavy;
+} instruction_set;
+
+extern const tn_block_routines tn_block_routines_portable, tn_block_routines_avx2, tn_block_routines_avx512;
+extern const tn_heavy_routines tn_heavy_routines_portable, tn_heavy_routines_avx2, tn_heavy_routines_avx512;
+
+static tenon_status choose_instruction_set(const char *name, instruction_set *out_set, tenon_error *error)
+{
+#ifdef __x86_64__
+    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); /* F16C is older than both */
+    bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                  __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#endif
+    const instruction_set sets[] = {
+#ifdef __x86_64__
+        {"avx512", avx512, &tn_block_routines_avx512, &tn_heavy_routines_avx512},
+        {"avx2", avx2, &tn_block_routines_avx2, &tn_heavy_routines_avx2},
+#endif
+        {"portable", true, &tn_block_routines_portable, &tn_heavy_routines_portable}};
+    for (int i = 0; i < TN_COUNT_OF(sets); i++) {
+        if (sets[i].available && (!name || !*name || strcmp(name, sets[i].name) == 0)) {
+            *out_set = sets[i];
+            return TENON_OK;
+        }
+    }
+    tn_error(error, TENON_INVALID_ARGUMENT,
+             "this CPU has no instruction set \"%.100s\"; set \"isa\" or TENON_ISA to", name);
+    for (int i = 0; i < TN_COUNT_OF(sets); i++) {
+        if (sets[i].available)
+            tn_error_append(error, " \"%s\"%s", sets[i].name, i + 1 < TN_COUNT_OF(sets) ? " or" : "");
+    }
+    return TENON_INVALID_ARGUMENT;
+}
+
+static void close_device(tn_device *device)
+{
+    tn_thread_pool_free(((tn_cpu *)device)->pool);
+    tn_free(device);
+}
+
+static void prepare(tn_device *device, tn_plan *plan, tn_weights *weights)
+{
+    const tn_cpu *cpu = (tn_cpu *)device;
+    for (int i = 0; i < plan->all_steps.count; i++) {
+        tn_step *step = plan->all_steps.items[i];
+        if (step->kind == TN_STEP_KERNEL)
+            step->prepared = tn_cpu_prepare_kernel(cpu, plan->arena, step->kernel);
+        else if (step->kind == TN_STEP_HEAVY)
+            step->prepared = tn_cpu_prepare_heavy(cpu, plan, step, weights);
+    }
+}
+
+static void print_kernels(tn_device *device, const tn_plan *plan, tn_text *text)
+{
+    (void)device;
+    tn_print_plan_kernels(text, plan);
+}
+
+static tenon_status open_stream(tn_device *device, tn_stream **out_stream, tenon_error *error)
+{
+    tn_cpu_stream *stream = tn_allocate(sizeof *stream);
+    if (!stream)
+        return tn_out_of_memory(error);
+    *stream = (tn_cpu_stream){(tn_cpu *)device, {((tn_cpu *)device)->pool}};
+    *out_stream = (tn_stream *)stream;
+    return TENON_OK;
+}
+
+static void close_stream(tn_stream *opaque)
+{
+    tn_cpu_stream *stream = (tn_cpu_stream *)opaque;
+    tn_scratch_free(&stream->team.scratch);
+    tn_scratch_free(&stream->kernel_scratch);
+    tn_scratch_free(&stream->bias_scratch);
+    tn_free(stream);
+}
+
+static tenon_status launch(tn_stream *opaque, const tn_step *step, const tn_frame *frame, tenon_error *error)
+{
+    tn_cpu_stream *stream = (tn_cpu_stream *)opaque;
+    bool ran = step->kind == TN_STEP_KERNEL ? tn_cpu_run_kernel(stream, step->prepared, frame)
+                                            : tn_cpu_run_heavy(stream, step, frame);
+    return ran ? TENON_OK : tn_out_of_memory(error);
+}
+
+static tenon_status take_fault(tn_stream *opaque, tn_fault *out_fault, tenon_error *error)
+{
+    (void)error;
+    tn_cpu_stream *stream = (tn_cpu_stream *)opaque;
+    *out_fault = stream->fault;
+    stream->fault = (tn_fault){0};
+    return TENON_OK;
+}
+
+tenon_status tn_cpu_open(int threads, const char *isa, tn_device **out_device, tenon_error *error)
+{
+    static const tn_device_methods methods = {.close = close_device,
+                                              .prepare = prepare,
+                                              .print_kernels = print_kernels,
+                                              .open_stream = open_stream,
+                                              .close_stream = close_stream,
+                                              .launch = launch,
+                                              .wait = take_fault,
+                                              .clock = &tn_cpu_clock};
+    instruction_set set;
+    TN_CHECK(choose_instruction_set(isa, &set, error));
+    tn_cpu *cpu = tn_allocate(sizeof *cpu);
+    if (!cpu)
+        return tn_out_of_memory(error);
+    *cpu = (tn_cpu){{&methods, &tn_cpu_target, TENON_MEMORY_HOST, .name = "cpu"}, set.blocks, set.heavy};
+    snprintf(cpu->device.description, sizeof cpu->device.description, "%d thread%s, %s", threads,
+             threads == 1 ? "" : "s", set.name);
+    tenon_status status = tn_thread_pool_create(threads, &cpu->pool, error);
+    if (status == TENON_OK)
+        *out_device = &cpu->device;
+    else
+        tn_free(cpu);
+    return status;
+}

@@ -1,0 +1,116 @@
+/* The CPU's heavy routines: matrix products, convolution and attention, on plain pointers and sizes.
+ *
+ * Operands are float32, float16 or bfloat16; products and sums are float32. Strides count elements and may
+ * be zero or negative. Operands may lie at any byte address, as weights do in a mapped file, and nothing
+ * outside them is read. Any size may be 0. For one thread count, a result's bits do not depend on which
+ * worker took which task. A routine that returns false has run out of memory. */
+#ifndef TN_DEVICE_CPU_HEAVY_H
+#define TN_DEVICE_CPU_HEAVY_H
+
+#include "base/dtype.h"
+#include "device/cpu/team.h"
+
+/* A finished rectangle of a result. Its element (row, column) is at values[row * stride + column], and
+ * is element first + row * pitch + column of the dense result. */
+typedef struct tn_tile {
+    const float *values;
+    int64_t stride;
+    int64_t first;
+    int64_t pitch;
+    int64_t rows;
+    int64_t columns;
+} tn_tile;
+
+/* Where a dense result goes: into `data` if `finish` is NULL. Otherwise each element is handed to
+ * `finish` exactly once, in tiles that are still in cache. A call costs about 100 ns and a row 10 ns. */
+typedef struct tn_sink {
+    float *data;
+    void (*finish)(void *closure, const tn_tile *tile, int worker);
+    void *closure;
+} tn_sink;
+
+/* A stack of matrices. */
+typedef struct tn_matrices {
+    const void *data;
+    tn_dtype dtype;
+    int64_t row_stride;
+    int64_t column_stride;
+    int64_t batch_strides[TN_MAX_RANK];
+} tn_matrices;
+
+/* result[batch..., m, n] = a[batch..., m, k] · b[batch..., k, n] */
+typedef struct tn_gemm {
+    int batch_rank;
+    int64_t batch[TN_MAX_RANK];
+    int64_t m, n, k;
+    tn_matrices a, b;
+    const void *packed_b; /* from pack_matrix(), when b is one constant matrix; b.data is then not read */
+    tn_sink result;
+} tn_gemm;
+
+#define TN_MAX_SPATIAL_RANK 3
+
+/* result[batch, out_channels, out...] from dense input[batch, in_channels, in...] and dense
+ * filter[out_channels, in_channels / groups, kernel...]. Fewer spatial axes are given as leading axes of
+ * size 1, with stride and dilation 1 and no padding. */
+typedef struct tn_convolution {
+    tn_dtype dtype; /* of the input and the filter */
+    int64_t batch, groups, in_channels, out_channels;
+    int64_t in[TN_MAX_SPATIAL_RANK], out[TN_MAX_SPATIAL_RANK], kernel[TN_MAX_SPATIAL_RANK];
+    int64_t strides[TN_MAX_SPATIAL_RANK], dilations[TN_MAX_SPATIAL_RANK];
+    int64_t padding[TN_MAX_SPATIAL_RANK]; /* zeros before each axis; those after it follow from `out` */
+    const void *input;
+    const void *filter;
+    const void
+        *packed_filter; /* from pack_filter(), when the filter is constant; `filter` is then not read */
+    tn_sink result;
+} tn_convolution;
+
+/* [batch, head, position, feature], with the features adjacent. */
+typedef struct tn_heads {
+    const void *data;
+    int64_t batch_stride, head_stride, position_stride;
+} tn_heads;
+
+/* Adds to the scores. It is [batch, head, query, key], but is never stored whole: rows() writes the rows
+ * of `query_count` queries, each `keys` long, one after another. That costs a few cycles an element, so
+ * rows that heads or queries share are asked for once. */
+typedef struct tn_score_bias {
+    void (*rows)(void *closure, int64_t batch, int64_t head, int64_t first_query, int64_t query_count,
+                 float *out, int worker); /* NULL if there is no bias */
+    void *closure;
+    bool varies_by_head;  /* if not, rows() is called with head 0 */
+    bool varies_by_query; /* if not, rows() is called for query 0 alone */
+} tn_score_bias;
+
+/* result[batch, query, head, value_size] = softmax(scale · q·kᵀ + bias) · v
+ *
+ * Query head h reads key and value head h / group. A key whose bias is -inf has weight 0 whatever its
+ * score, and need not be read. A row with no other key, or with a score of NaN or +inf, has weights of
+ * NaN; with `nan_weights_are_zero` its result is 0 instead. With no keys at all the result is 0. */
+typedef struct tn_attention {
+    tn_dtype dtype; /* of q, k and v */
+    int64_t batch, heads, group, queries, keys, key_size, value_size;
+    tn_heads q, k, v;
+    float scale;
+    tn_score_bias bias;
+    bool nan_weights_are_zero;
+    tn_sink result;
+} tn_attention;
+
+typedef struct tn_heavy_routines {
+    /* Packing needs only n, k and b. One packed form serves every m, and keeps 16-bit weights 16-bit.
+     * `packed` is aligned to TN_ALIGNMENT. */
+    size_t (*packed_matrix_bytes)(const tn_gemm *gemm);
+    void (*pack_matrix)(const tn_gemm *gemm, void *packed, tn_thread_pool *pool);
+    bool (*gemm)(const tn_gemm *gemm, tn_team *team);
+
+    /* Packing needs only the type, the groups, the channels, the kernel and the filter. */
+    size_t (*packed_filter_bytes)(const tn_convolution *convolution);
+    void (*pack_filter)(const tn_convolution *convolution, void *packed, tn_thread_pool *pool);
+    bool (*convolve)(const tn_convolution *convolution, tn_team *team);
+
+    bool (*attend)(const tn_attention *attention, tn_team *team);
+} tn_heavy_routines;
+
+#endif

@@ -1,0 +1,273 @@
+/* A task sums one block of the result in its worker's scratch memory, a step of the inner axis at a time,
+ * and delivers it. Tasks share nothing, so there is no barrier and no order between them.
+ *
+ * Weights are read once per run and come from memory, so the loops are ordered around them: each piece of
+ * the weights is used up while the next is being fetched. */
+#include "device/cpu/isa/product.h"
+
+#include "device/cpu/isa/multiply.h"
+
+/* A block's sums, and its step of each operand, each take at most about a quarter of the second-level cache.
+ */
+#define MAX_BLOCK_ROWS (L2_BYTES / 4096 / TILE_ROWS * TILE_ROWS)
+#define MAX_BLOCK_COLUMNS 240
+
+/* With few rows the sums are small, and longer runs of b stream better. */
+#define MAX_FLAT_BLOCK_COLUMNS 1536
+
+/* So few columns beyond the last whole vector are cheaper as dot products than as one more vector. */
+#define MAX_DOTTED_COLUMNS (LANES / 4)
+
+typedef struct product_job {
+    const tn_product *product;
+    int64_t row_blocks, column_blocks;
+    int64_t depth;        /* of a step */
+    int64_t sums_stride;  /* between rows */
+    int64_t panel_stride; /* between the panels of a step */
+    tn_rooms rooms;
+    int64_t sums, a_copy, panels, notes; /* offsets in a worker's room */
+} product_job;
+
+static void deliver_rows(const product_job *job, const tn_block *block, tn_span rows, const float *sums,
+                         int worker)
+{
+    const tn_product *p = job->product;
+    int64_t first = (block->item * p->m + block->rows.first + rows.first) * p->n + block->columns.first;
+    deliver(&p->result, (tn_tile){sums, job->sums_stride, first, p->n, rows.count, block->columns.count},
+            worker);
+}
+
+static tn_span step_at(const product_job *job, int64_t first)
+{
+    return (tn_span){first, tn_min(job->depth, job->product->k - first)};
+}
+
+static tn_matrix rows_of_a(const product_job *job, const tn_block *block, tn_span step, int worker)
+{
+    tn_matrix a = job->product->locate_a(job->product->source, block, step);
+    return matrix_with_float_rows(a, block->rows.count, step.count,
+                                  worker_room(&job->rooms, worker, job->a_copy));
+}
+
+/* The packed panel that starts at `column`, from row `first` on. */
+static tn_matrix packed_panel(const tn_product *p, int64_t column, int64_t first)
+{
+    int64_t offset = (column * p->k + first * PANEL_WIDTH) * element_bytes(p->packed_dtype);
+    return (tn_matrix){p->packed_b + offset, p->packed_dtype, PANEL_WIDTH, 1};
+}
+
+/* Packed weights and one tile of rows: nothing is reused, so the panels are simply read in order. */
+static void sum_streaming(const product_job *job, const tn_block *block, float *sums, int worker)
+{
+    const tn_product *p = job->product;
+    for (int64_t first = 0; first < p->k; first += job->depth) {
+        tn_span step = step_at(job, first);
+        tn_panel_product part = {.rows = block->rows.count,
+                                 .depth = step.count,
+                                 .a = rows_of_a(job, block, step, worker),
+                                 .c_stride = job->sums_stride,
+                                 .accumulate = first > 0};
+        for (int64_t column = 0; column < block->columns.count; column += PANEL_WIDTH) {
+            part.b = packed_panel(p, block->columns.first + column, first);
+            part.c = sums + column;
+            tn_multiply_streamed_panel(&part);
+        }
+    }
+}
+
+/* Packed weights and many rows: one step of a panel serves all rows, while the next is fetched. */
+static void sum_by_panels(const product_job *job, const tn_block *block, float *sums, int worker)
+{
+    const tn_product *p = job->product;
+    float *widened = worker_room(&job->rooms, worker, job->panels);
+    int64_t tiles = tn_divide_up(block->rows.count, TILE_ROWS);
+    for (int64_t first = 0; first < p->k; first += job->depth) {
+        tn_span step = step_at(job, first);
+        tn_panel_product part = {.rows = block->rows.count,
+                                 .depth = step.count,
+                                 .a = rows_of_a(job, block, step, worker),
+                                 .c_stride = job->sums_stride,
+                                 .accumulate = first > 0};
+        for (int64_t column = 0; column < block->columns.count; column += PANEL_WIDTH) {
+            int64_t at = block->columns.first + column;
+            bool step_ends = column + PANEL_WIDTH >= block->columns.count && first + step.count < p->k;
+            tn_matrix next = step_ends
+                                 ? packed_panel(p, block->columns.first, first + step.count)
+                                 : packed_panel(p, at + PANEL_WIDTH,
+                                                column + PANEL_WIDTH < block->columns.count ? first : 0);
+            part.lookahead = lookahead_over(next.data, job->depth * PANEL_WIDTH * element_bytes(next.dtype),
+                                            tiles, step.count);
+            part.b = matrix_with_float_rows(packed_panel(p, at, first), step.count, PANEL_WIDTH, widened);
+            part.columns = tn_min(block->columns.count - column, PANEL_WIDTH);
+            part.c = sums + column;
+            tn_multiply_panel(&part);
+        }
+    }
+}
+
+/* The columns that sum_by_strips() takes as dot products, each made contiguous. */
+typedef struct dotted_columns {
+    int64_t first, count;
+    _Alignas(TN_ALIGNMENT) float values[MAX_DOTTED_COLUMNS][MAX_STEP_DEPTH];
+} dotted_columns;
+
+static void extract_dotted_columns(dotted_columns *dotted, const float *panels, int64_t panel_stride,
+                                   int64_t columns, int64_t depth)
+{
+    dotted->count = columns % LANES <= MAX_DOTTED_COLUMNS && depth >= 2 * LANES ? columns % LANES : 0;
+    dotted->first = columns - dotted->count;
+    if (dotted->count == 0)
+        return;
+    const float *start = panels + dotted->first / PANEL_WIDTH * panel_stride + dotted->first % PANEL_WIDTH;
+    tn_matrix transposed = matrix_transposed(matrix_of_floats(start, PANEL_WIDTH));
+    tn_copy_matrix(dotted->values[0], MAX_STEP_DEPTH, &transposed, dotted->count, depth);
+}
+
+static void sum_dotted_columns(const dotted_columns *dotted, const tn_panel_product *strip, float *sums)
+{
+    for (int64_t column = 0; column < dotted->count; column++) {
+        float dots[TILE_ROWS + LANES], *out = sums + dotted->first + column;
+        tn_dot_rows(dots, &strip->a, strip->rows, strip->depth, dotted->values[column]);
+        for (int64_t row = 0; row < strip->rows; row++, out += strip->c_stride)
+            *out = strip->accumulate ? *out + dots[row] : dots[row];
+    }
+}
+
+/* b is packed here, a step at a time. Each strip of rows then crosses all its panels, and after the last
+ * step is delivered at once, from the first-level cache. */
+static void sum_and_deliver_by_strips(const product_job *job, const tn_block *block, float *sums, int worker)
+{
+    const tn_product *p = job->product;
+    float *panels = worker_room(&job->rooms, worker, job->panels);
+    dotted_columns dotted;
+    for (int64_t first = 0; first < p->k; first += job->depth) {
+        tn_span step = step_at(job, first), next_step = step_at(job, first + step.count);
+        p->pack_b(p->source, block, step, panels, job->panel_stride,
+                  worker_room(&job->rooms, worker, job->notes));
+        extract_dotted_columns(&dotted, panels, job->panel_stride, block->columns.count, step.count);
+        tn_matrix a = rows_of_a(job, block, step, worker);
+        tn_panel_product part = {.depth = step.count, .c_stride = job->sums_stride, .accumulate = first > 0};
+        int64_t panel_count = tn_max(tn_divide_up(dotted.first, PANEL_WIDTH), 1);
+        tn_lookahead ahead =
+            lookahead_over(NULL, TILE_ROWS * step.count * FLOAT_BYTES, panel_count, step.count);
+
+        for (int64_t row = 0; row < block->rows.count; row += TILE_ROWS) {
+            float *strip = job->depth == p->k ? sums : sums + row * job->sums_stride;
+            part.rows = tn_min(block->rows.count - row, TILE_ROWS);
+            part.a = matrix_from(a, row, 0);
+            if (p->a_is_packed) {
+                bool step_ends = row + TILE_ROWS >= block->rows.count && next_step.count > 0;
+                tn_matrix next =
+                    step_ends ? p->locate_a(p->source, block, next_step) : matrix_from(part.a, part.rows, 0);
+                part.lookahead = (tn_lookahead){(uintptr_t)next.data, ahead.step};
+            }
+            for (int64_t column = 0; column < dotted.first; column += PANEL_WIDTH) {
+                part.b = matrix_of_floats(panels + column / PANEL_WIDTH * job->panel_stride, PANEL_WIDTH);
+                part.columns = tn_min(dotted.first - column, PANEL_WIDTH);
+                part.c = strip + column;
+                tn_multiply_panel(&part);
+            }
+            sum_dotted_columns(&dotted, &part, strip);
+            if (next_step.count == 0)
+                deliver_rows(job, block, (tn_span){row, part.rows}, strip, worker);
+        }
+    }
+}
+
+static bool is_streamed(const tn_product *p)
+{
+    return p->packed_b && p->m <= TILE_ROWS;
+}
+
+/* Columns that pack_b() supplies can be divided more finely than whole panels. */
+static int64_t column_unit(const tn_product *p)
+{
+    return p->packed_b || p->n > 8 * PANEL_WIDTH ? PANEL_WIDTH : LANES;
+}
+
+static void compute_block(void *argument, int64_t index, int worker)
+{
+    const product_job *job = argument;
+    const tn_product *p = job->product;
+    tn_block block = {
+        .item = index / (job->row_blocks * job->column_blocks),
+        .rows = even_part(p->m, TILE_ROWS, job->row_blocks, index % job->row_blocks),
+        .columns =
+            even_part(p->n, column_unit(p), job->column_blocks, index / job->row_blocks % job->column_blocks),
+    };
+    float *sums = worker_room(&job->rooms, worker, job->sums);
+    if (p->k > 0 && !p->packed_b) {
+        sum_and_deliver_by_strips(job, &block, sums, worker);
+        return;
+    }
+    if (p->k == 0)
+        memset(sums, 0, (size_t)(block.rows.count * job->sums_stride) * sizeof *sums);
+    else if (is_streamed(p))
+        sum_streaming(job, &block, sums, worker);
+    else
+        sum_by_panels(job, &block, sums, worker);
+    deliver_rows(job, &block, (tn_span){0, block.rows.count}, sums, worker);
+}
+
+/* Of the divisions whose blocks fit the cache, finds the one whose busiest thread has the least to do.
+ * Fetching a block's operands is counted as some more rows and columns. */
+static void choose_blocks(product_job *job, int threads)
+{
+    const tn_product *p = job->product;
+    int64_t unit = column_unit(p), strips = tn_divide_up(p->m, TILE_ROWS), units = tn_divide_up(p->n, unit);
+    int64_t widest = is_streamed(p) ? MAX_FLAT_BLOCK_COLUMNS : MAX_BLOCK_COLUMNS;
+    int64_t least_column_blocks = tn_divide_up(units, widest / unit);
+    /* Each row block packs b again, so they are as tall as the room for their sums allows. */
+    int64_t tallest = p->packed_b ? MAX_BLOCK_ROWS : MAX_BLOCK_ROWS * (p->n <= MAX_BLOCK_COLUMNS / 4 ? 4 : 2);
+    job->row_blocks = tn_divide_up(p->m, tallest);
+    job->column_blocks = least_column_blocks;
+    if (threads == 1)
+        return;
+
+    double best = 0;
+    for (int64_t row_blocks = job->row_blocks, most = tn_min(strips, row_blocks * threads);
+         row_blocks <= most; row_blocks *= 2) {
+        int64_t others = p->items * row_blocks;
+        int64_t filling = tn_min(tn_round_up(others * least_column_blocks, threads) / others, units);
+        int64_t candidates[] = {filling, tn_min(filling + 1, units)};
+        for (int i = 0; i < TN_COUNT_OF(candidates); i++) {
+            int64_t column_blocks = candidates[i], rounds = tn_divide_up(others * column_blocks, threads);
+            double rows = (double)tn_divide_up(strips, row_blocks) * TILE_ROWS;
+            /* Over several rounds the wider and the narrower blocks even out. */
+            double columns = ((double)tn_divide_up(units, column_blocks) +
+                              (double)(rounds - 1) * (double)units / (double)column_blocks) *
+                             (double)unit;
+            double cost = (rows + 12) * (columns + 8 * (double)rounds);
+            if (best == 0 || cost < best) {
+                best = cost;
+                job->row_blocks = row_blocks;
+                job->column_blocks = column_blocks;
+            }
+        }
+    }
+}
+
+bool tn_run_product(const tn_product *p, tn_team *team)
+{
+    if (p->items == 0 || p->m == 0 || p->n == 0)
+        return true;
+    int threads = threads_for(team, (double)p->items * (double)(p->m + WORK_PER_READ) * (double)p->n *
+                                        (double)(p->k + WORK_PER_READ));
+    product_job job = {.product = p, .depth = is_streamed(p) ? p->k : step_depth(p->k)};
+    choose_blocks(&job, threads);
+
+    int64_t rows = even_part(p->m, TILE_ROWS, job.row_blocks, 0).count;
+    int64_t columns = even_part(p->n, column_unit(p), job.column_blocks, 0).count,
+            panels = tn_divide_up(columns, PANEL_WIDTH);
+    int64_t *room = &job.rooms.worker_bytes;
+    job.sums_stride = tn_round_up(columns, p->packed_b ? PANEL_WIDTH : LANES);
+    job.panel_stride = job.depth * PANEL_WIDTH + LANES;
+    job.sums = claim_floats(room, rows, job.sums_stride);
+    job.a_copy = claim_floats(room, rows, tn_round_up(job.depth, LANES));
+    job.panels = claim_floats(room, is_streamed(p) ? 0 : p->packed_b ? 1 : panels, job.panel_stride);
+    job.notes = claim_bytes(room, panels, p->note_bytes_per_panel);
+    if (!reserve_rooms(&job.rooms, team, threads))
+        return false;
+    run_tasks(team, threads, p->items * job.row_blocks * job.column_blocks, compute_block, &job);
+    return true;
+}

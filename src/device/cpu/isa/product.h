@@ -1,0 +1,50 @@
+/* A stack of matrix products, cut into cache-sized blocks and spread over threads. Matrix multiplication and
+ * convolution are both this, and differ in where the operands come from. */
+#ifndef TN_DEVICE_CPU_ISA_PRODUCT_H
+#define TN_DEVICE_CPU_ISA_PRODUCT_H
+
+#include "device/cpu/isa/matrix.h"
+#include "device/cpu/isa/work.h"
+
+#define tn_run_product TN_FOR_ISA(tn_run_product)
+
+/* The inner axis is summed in steps of at most this. */
+#define MAX_STEP_DEPTH 256
+
+/* The depth of every step but the last, which is at most that. */
+static inline int64_t step_depth(int64_t k)
+{
+    return k <= MAX_STEP_DEPTH ? k : tn_round_up(tn_divide_up(k, tn_divide_up(k, MAX_STEP_DEPTH)), LANES);
+}
+
+/* The part of one product that a task computes. */
+typedef struct tn_block {
+    int64_t item;
+    tn_span rows, columns;
+} tn_block;
+
+/* result[item, m, n] = a[item, m, k] · b[item, k, n] */
+typedef struct tn_product {
+    int64_t items, m, n, k;
+    const void *source;
+
+    /* Where the block's rows of `a` lie, for one step. */
+    tn_matrix (*locate_a)(const void *source, const tn_block *block, tn_span step);
+    bool a_is_packed; /* a step's rows are contiguous float32, and probably not in cache */
+
+    /* Either b is packed already, as whole panels of all k rows, the same for every item... */
+    const char *packed_b;
+    tn_dtype packed_dtype;
+
+    /* ...or this packs the block's columns for one step. It may write a vector beyond each panel. `notes`
+     * is memory that lasts through the steps of one block, which come in order. */
+    void (*pack_b)(const void *source, const tn_block *block, tn_span step, float *panels,
+                   int64_t panel_stride, void *notes);
+    int64_t note_bytes_per_panel;
+
+    tn_sink result;
+} tn_product;
+
+bool tn_run_product(const tn_product *product, tn_team *team);
+
+#endif

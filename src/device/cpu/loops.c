@@ -1,0 +1,151 @@
+/* Loop kernels on the CPU: choosing how to sweep one, and dividing it among threads. */
+#include <math.h>
+
+#include "base/integer.h"
+#include "device/cpu/cpu.h"
+
+/* Below this many elements, a block costs more to interpret than to compute. */
+#define SHORT_BLOCK 48
+
+/* The longest row whose values stay near at hand while every stage uses them. */
+#define LONGEST_WHOLE_ROW 8192
+
+/* Calls on one element that take about three microseconds, and so repay handing out a task. */
+#define WORK_PER_TASK 32768.0
+
+/* Several tasks each let threads that start late, or run slowly, finish together. */
+#define TASKS_PER_THREAD 4
+
+struct tn_cpu_kernel {
+    const tn_kernel *kernel;
+    const tn_script *along_rows;
+    const tn_script *whole_rows, *across_rows; /* with reductions */
+    const tn_script *flat;                     /* without: all the loops as one row */
+};
+
+tn_cpu_kernel *tn_cpu_prepare_kernel(const tn_cpu *cpu, tn_arena *arena, const tn_kernel *kernel)
+{
+    tn_cpu_kernel *prepared = TN_NEW(arena, tn_cpu_kernel, 1);
+    int row_loops = kernel->reduced_count ? kernel->reduced_count : kernel->loop_count > 0;
+    prepared->kernel = kernel;
+    prepared->along_rows = tn_write_script(arena, cpu->blocks, kernel, TN_SWEEP_ALONG_ROWS, row_loops);
+    if (kernel->reduced_count)
+        prepared->whole_rows = tn_write_script(arena, cpu->blocks, kernel, TN_SWEEP_WHOLE_ROWS, row_loops);
+    if (kernel->loop_count > row_loops && kernel->reduced_count)
+        prepared->across_rows = tn_write_script(arena, cpu->blocks, kernel, TN_SWEEP_ACROSS_ROWS, row_loops);
+    else if (kernel->loop_count > row_loops)
+        prepared->flat = tn_write_script(arena, cpu->blocks, kernel, TN_SWEEP_ALONG_ROWS, kernel->loop_count);
+    return prepared;
+}
+
+/* How many of the accesses that sweep whole rows jump about along `loop`. */
+static int count_strided(const tn_kernel *kernel, tn_bindings *bindings, int loop)
+{
+    int count = 0;
+    for (int i = 0; i < kernel->instruction_count; i++) {
+        const tn_instruction *in = &kernel->instructions[i];
+        if ((in->kind == TN_DO_LOAD || in->kind == TN_DO_STORE) && (in->loops & tn_reduced_loops(kernel))) {
+            int64_t stride = tn_size_value(bindings, kernel->accesses[in->access].position.strides[loop]);
+            count += stride != 0 && stride != 1;
+        }
+    }
+    return count;
+}
+
+static const tn_script *choose_script(const tn_cpu_kernel *prepared, tn_bindings *bindings)
+{
+    const tn_kernel *kernel = prepared->kernel;
+    int last = kernel->loop_count - 1, last_parallel = last - kernel->reduced_count;
+    if (!kernel->reduced_count)
+        return prepared->flat && tn_size_value(bindings, kernel->extents[last]) < SHORT_BLOCK
+                   ? prepared->flat
+                   : prepared->along_rows;
+    int64_t rows = 1, columns = 1;
+    for (int loop = 0; loop <= last; loop++) {
+        int64_t *product = loop <= last_parallel ? &rows : &columns;
+        *product = tn_saturating_multiply(*product, tn_size_value(bindings, kernel->extents[loop]));
+    }
+    if (prepared->across_rows) {
+        bool rows_are_adjacent =
+            tn_size_value(bindings, kernel->extents[last_parallel]) >= SHORT_BLOCK / 4 &&
+            count_strided(kernel, bindings, last_parallel) < count_strided(kernel, bindings, last);
+        if (rows_are_adjacent || (columns < SHORT_BLOCK / 2 && rows > columns))
+            return prepared->across_rows;
+    }
+    return columns <= LONGEST_WHOLE_ROW ? prepared->whole_rows : prepared->along_rows;
+}
+
+bool tn_cpu_bind_kernel(const tn_cpu *cpu, const tn_cpu_kernel *kernel, const tn_frame *frame,
+                        tn_scratch *scratch, tn_bound_script *out_bound)
+{
+    return tn_bind_script(out_bound, choose_script(kernel, frame->bindings), cpu->blocks, frame,
+                          tn_thread_count(cpu->pool), scratch);
+}
+
+typedef struct loop_job {
+    tn_bound_script bound;
+    int64_t total, per_task; /* points, or rows */
+    tn_row_piece pieces;     /* what all the pieces of a stage have in common */
+} loop_job;
+
+static void run_range(void *argument, int64_t index, int worker)
+{
+    loop_job *job = argument;
+    int64_t first = index * job->per_task, count = tn_min(job->per_task, job->total - first);
+    if (job->bound.script->kernel->reduced_count)
+        tn_run_rows(&job->bound, worker, first, count);
+    else
+        tn_run_points(&job->bound, worker, first, count, NULL, NULL);
+}
+
+static void run_piece(void *argument, int64_t index, int worker)
+{
+    loop_job *job = argument;
+    tn_row_piece piece = job->pieces;
+    piece.row = index / piece.piece_count;
+    piece.piece = (int)(index % piece.piece_count);
+    piece.totals += piece.row * piece.piece_count * job->bound.script->kernel->instruction_count;
+    tn_run_row_piece(&job->bound, worker, &piece);
+}
+
+/* A few long rows still use every thread: each stage is a job, whose tasks are pieces of rows. */
+static bool run_in_pieces(tn_cpu_stream *stream, loop_job *job, int64_t tasks)
+{
+    const tn_script *script = job->bound.script;
+    job->pieces = (tn_row_piece){.piece_count = (int)tn_divide_up(tasks, job->bound.rows)};
+    tasks = job->bound.rows * job->pieces.piece_count;
+    if (!tn_scratch_reserve(&stream->team.scratch,
+                            (size_t)(tasks * script->kernel->instruction_count) * sizeof(tn_scalar)))
+        return false;
+    job->pieces.totals = (tn_scalar *)stream->team.scratch.memory;
+    for (; job->pieces.stage < script->stage_count; job->pieces.stage++)
+        tn_parallel_for(stream->team.pool, tasks, run_piece, job);
+    return true;
+}
+
+bool tn_cpu_run_kernel(tn_cpu_stream *stream, const tn_cpu_kernel *kernel, const tn_frame *frame)
+{
+    loop_job job;
+    tn_bound_script *bound = &job.bound;
+    if (!tn_cpu_bind_kernel(stream->cpu, kernel, frame, &stream->kernel_scratch, bound))
+        return false;
+    bool reduces = kernel->kernel->reduced_count > 0;
+    job.total = reduces ? bound->rows : bound->rows * bound->columns;
+    if (job.total == 0)
+        return true;
+
+    int threads = tn_thread_count(stream->team.pool);
+    double useful = (double)bound->rows * (double)bound->columns * bound->script->cost / WORK_PER_TASK;
+    int64_t tasks = threads == 1 || useful < 2 ? 1 : (int64_t)fmin(useful, threads * TASKS_PER_THREAD);
+    if (reduces && bound->script->sweep == TN_SWEEP_ALONG_ROWS && bound->rows < tasks) {
+        if (!run_in_pieces(stream, &job, tasks))
+            return false;
+    } else {
+        /* Whole cache lines, so that threads do not write to the same one. */
+        bool by_row = reduces && bound->script->sweep != TN_SWEEP_ACROSS_ROWS;
+        job.per_task = tn_round_up(tn_divide_up(job.total, tasks), by_row ? 1 : TN_ALIGNMENT);
+        tn_parallel_for(stream->team.pool, tn_divide_up(job.total, job.per_task), run_range, &job);
+    }
+    tn_collect_fault(bound, threads, &stream->fault);
+    return true;
+}

@@ -1,0 +1,237 @@
+/* What every attention kernel shares: its parameters, the list of key tiles to visit, and the running
+ * softmax.
+ *
+ * The printed lines before this file (see attention_source.c) give the type `element`, KEY_SIZE, VALUE_SIZE,
+ * TILE_QUERIES, TILE_KEYS, THREADS, BLOCKS_PER_PROCESSOR, HAS_BIAS, and the bias as bias_at(). */
+
+#define UNROLLED_FOR _Pragma("unroll") for
+#define MINUS_INFINITY __uint_as_float(0xff800000u)
+
+constexpr f32 LOG2_E = 1.44269504089f;
+
+/* A running maximum starts here and not at -inf, so that subtracting it from a score of -inf is not NaN. */
+constexpr f32 LEAST_MAXIMUM = -3.40282346639e38f;
+
+/* [batch, head, position, feature], with the features adjacent. */
+struct heads {
+    const element *data;
+    i64 batch_stride, head_stride, position_stride;
+
+    DEVICE const element *start(i32 batch, i32 head) const
+    {
+        return data + batch * batch_stride + head * head_stride;
+    }
+};
+
+/* `bias` is that of every score in the tile, or NaN if they differ. */
+struct alignas(8) key_tile {
+    i32 first_key;
+    f32 bias;
+};
+
+/* As tn_gpu_attention_arguments. */
+struct parameters {
+    heads q, k, v;
+    element *result;   /* [batch, query, head, feature] */
+    key_tile *summary; /* see attention_summary.cu */
+    f32 *partials;     /* see attention_decode.cu */
+    u32 *tickets;
+    i32 batch_count, head_count, group, queries, keys;
+    i32 summary_dims[3]; /* batches, heads and tiles of queries: 1 if the bias is the same for all */
+    u32 pairs_together, splits;
+    f32 scale, undefined; /* the latter is the result of a row whose weights are NaN */
+    bias::parameters of_bias;
+
+    DEVICE f32 bias_of(i32 batch, i32 head, i32 query, i32 key) const
+    {
+        return bias_at(of_bias, head_count, queries, keys, batch, head, query, key);
+    }
+
+    DEVICE element *result_row(i32 batch, i32 head, i32 query) const
+    {
+        return result + (((i64)batch * queries + query) * head_count + head) * VALUE_SIZE;
+    }
+};
+
+DEVICE constexpr i32 divide_up(i32 a, i32 b)
+{
+    return (a + b - 1) / b;
+}
+
+/* ---- Arithmetic ---- */
+
+DEVICE f32 power_of_two(f32 x)
+{
+    f32 power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
+}
+
+/* The maximum is subtracted before anything is scaled, which could overflow or lose digits. */
+DEVICE f32 weight_of(f32 score, f32 maximum)
+{
+    return power_of_two((score - maximum) * LOG2_E);
+}
+
+/* A bias of -inf wins even over a product of NaN or +inf. */
+DEVICE f32 biased_score(f32 product, f32 scale, f32 bias)
+{
+    return fmaf(bias == MINUS_INFINITY ? 0 : product, scale, bias);
+}
+
+/* Divides weighted sums by the total of their weights, which is 0 if every key was hidden, and NaN after a
+ * score of NaN or +inf. */
+struct normaliser {
+    bool is_defined;
+    f32 factor, undefined;
+
+    DEVICE f32 operator()(f32 sum) const
+    {
+        return is_defined ? sum * factor : undefined;
+    }
+};
+
+DEVICE normaliser normaliser_for(const parameters &p, f32 total)
+{
+    return {total > 0, __fdividef(1, total), p.undefined};
+}
+
+/* ---- Tasks: a tile of one head's queries ---- */
+
+struct task {
+    i32 batch, head, first_query;
+};
+
+DEVICE u32 task_count(const parameters &p)
+{
+    return p.batch_count * p.head_count * divide_up(p.queries, TILE_QUERIES);
+}
+
+/* Pairs of a batch and a head are taken in sets whose keys and values fit the cache. Within a set the last
+ * queries come first, since under a causal mask they take longest. */
+DEVICE task task_at(const parameters &p, u32 number)
+{
+    u32 query_tiles = divide_up(p.queries, TILE_QUERIES), set_tasks = p.pairs_together * query_tiles;
+    u32 first_pair = number / set_tasks * p.pairs_together, rest = number % set_tasks;
+    u32 pairs = min(p.pairs_together, p.batch_count * p.head_count - first_pair);
+    u32 pair = first_pair + rest % pairs;
+    return {(i32)(pair / p.head_count), (i32)(pair % p.head_count),
+            (i32)(query_tiles - 1 - rest / pairs) * TILE_QUERIES};
+}
+
+DEVICE key_tile *summary_row(const parameters &p, u32 row)
+{
+    return p.summary + (i64)row * (1 + divide_up(p.keys, TILE_KEYS));
+}
+
+/* The tiles of keys that a task has to visit. */
+struct tile_list {
+    const key_tile *row;
+    i32 count;
+
+    DEVICE key_tile operator[](i32 i) const
+    {
+        if constexpr (!HAS_BIAS)
+            return {i * TILE_KEYS, 0};
+        int2 words = read_only((const int2 *)(row + 1 + i));
+        return {words.x, __int_as_float(words.y)};
+    }
+};
+
+DEVICE tile_list tiles_of(const parameters &p, const task &t)
+{
+    if constexpr (!HAS_BIAS)
+        return {nullptr, divide_up(p.keys, TILE_KEYS)};
+    const i32 *dims = p.summary_dims;
+    u32 pair = min(t.batch, dims[0] - 1) * dims[1] + min(t.head, dims[1] - 1);
+    const key_tile *row = summary_row(p, pair * dims[2] + min(t.first_query / TILE_QUERIES, dims[2] - 1));
+    return {row, read_only(&row->first_key)};
+}
+
+/* ---- The running softmax ---- */
+
+/* One thread's part. `Layout` says where its COUNT scores of a tile lie: score i is in its row row_of(i), of
+ * ROWS, and has the query first_query() + query_of(row) and the key first_key() + key_of(i) of the tile. A
+ * row is shared by LANES neighbouring threads. */
+template <class Layout> struct running_softmax {
+    f32 maximum[Layout::ROWS], total[Layout::ROWS];
+    f32 shrink[Layout::ROWS]; /* by which the last tile has reduced all earlier weights */
+
+    DEVICE running_softmax()
+    {
+        UNROLLED_FOR (int row = 0; row < Layout::ROWS; row++) {
+            maximum[row] = LEAST_MAXIMUM;
+            total[row] = 0;
+        }
+    }
+
+    /* Turns products into scores, and hides the keys beyond the last. */
+    static DEVICE void add_bias(const parameters &p, const task &t, key_tile tile,
+                                f32 (&scores)[Layout::COUNT])
+    {
+        i32 first_query = t.first_query + Layout::first_query(),
+            first_key = tile.first_key + Layout::first_key();
+        i32 keys_left = p.keys - first_key;
+        if (!HAS_BIAS || tile.bias == tile.bias) {
+            UNROLLED_FOR (int i = 0; i < Layout::COUNT; i++)
+                scores[i] =
+                    fmaf(Layout::key_of(i) < keys_left ? scores[i] : MINUS_INFINITY, p.scale, tile.bias);
+            return;
+        }
+        UNROLLED_FOR (int i = 0; i < Layout::COUNT; i++) {
+            i32 query = min(first_query + Layout::query_of(Layout::row_of(i)), p.queries - 1);
+            f32 bias = p.bias_of(t.batch, t.head, query, min(first_key + Layout::key_of(i), p.keys - 1));
+            scores[i] =
+                biased_score(scores[i], p.scale, Layout::key_of(i) < keys_left ? bias : MINUS_INFINITY);
+        }
+    }
+
+    /* Subtracts each row's greatest score, and returns it times `scale`. It ignores NaN, which stays in the
+     * scores. */
+    static DEVICE void centre(f32 (&scores)[Layout::COUNT], f32 scale, f32 (&out_greatest)[Layout::ROWS])
+    {
+        UNROLLED_FOR (int row = 0; row < Layout::ROWS; row++) {
+            f32 greatest = LEAST_MAXIMUM;
+            UNROLLED_FOR (int i = 0; i < Layout::COUNT; i++)
+                greatest = Layout::row_of(i) == row ? fmaxf(greatest, scores[i]) : greatest;
+            UNROLLED_FOR (u32 mask = 1; mask < Layout::LANES; mask *= 2)
+                greatest = fmaxf(greatest, exchange(greatest, mask));
+            UNROLLED_FOR (int i = 0; i < Layout::COUNT; i++)
+                scores[i] = Layout::row_of(i) == row ? scores[i] - greatest : scores[i];
+            out_greatest[row] = greatest * scale;
+        }
+    }
+
+    /* Turns a tile's products into weights. Most tiles have no bias, and their scale is applied with the
+     * exponential's own. Centring on each side of the branch saves copying the products' registers. */
+    DEVICE void weigh(const parameters &p, const task &t, key_tile tile, f32 (&scores)[Layout::COUNT])
+    {
+        f32 greatest[Layout::ROWS], offsets[Layout::ROWS], factor = LOG2_E;
+        if (tile.bias == 0 && tile.first_key + TILE_KEYS <= p.keys) {
+            centre(scores, p.scale, greatest);
+            factor *= p.scale;
+        } else {
+            add_bias(p, t, tile, scores);
+            centre(scores, 1, greatest);
+        }
+        UNROLLED_FOR (int row = 0; row < Layout::ROWS; row++) {
+            f32 next = fmaxf(maximum[row], greatest[row]);
+            offsets[row] = (greatest[row] - next) * LOG2_E;
+            shrink[row] = weight_of(maximum[row], next);
+            maximum[row] = next;
+            total[row] *= shrink[row];
+        }
+        UNROLLED_FOR (int i = 0; i < Layout::COUNT; i++) {
+            scores[i] = power_of_two(fmaf(scores[i], factor, offsets[Layout::row_of(i)]));
+            total[Layout::row_of(i)] += scores[i];
+        }
+    }
+
+    DEVICE normaliser finish(const parameters &p, int row) const
+    {
+        f32 sum = total[row];
+        UNROLLED_FOR (u32 mask = 1; mask < Layout::LANES; mask *= 2)
+            sum += exchange(sum, mask);
+        return normaliser_for(p, sum);
+    }
+};

@@ -1,0 +1,29 @@
+/* Matmuls on the GPU. */
+#ifndef TN_DEVICE_GPU_MATMUL_H
+#define TN_DEVICE_GPU_MATMUL_H
+
+#include "device/gpu/loops.h"
+
+extern const tn_target tn_gpu_target;
+
+/* A matmul's result, in cuBLASLt's terms. */
+typedef struct tn_gpu_matmul {
+    tn_dtype result_dtype;
+    tn_access result;
+    const tn_access *bias;     /* one element for each column, or NULL */
+    const tn_access *residual; /* dense like the result, or NULL */
+
+    /* The epilogue of a product that is all zeros, if it adds anything and k can be 0. */
+    const tn_gpu_loops *empty_sum;
+
+    /* If this is set, the rest is not: see matvec.h. */
+    const struct tn_gpu_matvec *matvec;
+} tn_gpu_matmul;
+
+tn_gpu_matmul *tn_gpu_prepare_matmul(const tn_plan *plan, const tn_step *step);
+void tn_gpu_describe_matmul(tn_text *text, const tn_plan *plan, const tn_step *step);
+
+tenon_status tn_gpu_launch_matmul(tn_gpu_stream *stream, const tn_step *step, const tn_frame *frame,
+                                  tenon_error *error);
+
+#endif

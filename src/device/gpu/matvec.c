@@ -1,0 +1,207 @@
+/* Which matmuls go to kernels/matvec.cu, and how their columns are shared out. The weights' shape and strides
+ * are constants of the source, so layers of one shape share a kernel. */
+#include "device/gpu/matvec.h"
+
+#include <inttypes.h>
+
+#include "base/integer.h"
+#include "device/gpu/block_function.h"
+#include "device/gpu/commands.h"
+
+#define THREADS 512
+#define PIECE_BYTES 16
+
+/* The kernel counts rows and columns in 32 bits, and steps a little past their ends. */
+#define LONGEST_SIDE ((int64_t)1 << 30)
+
+/* Of the 48 KB that a block has on any GPU. Partial sums take up to 8 KB. */
+#define STAGED_BYTES (38 << 10)
+
+/* Where each row's weights are adjacent: a tile has at most this many columns, and at least a sector. */
+#define WIDEST_STRIP 128
+#define SECTOR_BYTES 32
+
+/* The share of the multiprocessors that should have a tile in an average round. */
+#define BUSY_PERCENT 85
+
+typedef struct weight_layout {
+    int64_t k, n, offset;
+    bool is_along_k;
+    int64_t line; /* the stride that is not 1 */
+} weight_layout;
+
+/* As `arguments` in kernels/matvec.cu. */
+typedef struct arguments {
+    CUdeviceptr weights, vector;
+    int64_t vector_stride;
+    uint64_t parameters[2 * TN_GPU_MAX_PARAMETERS]; /* the prologue's, then the epilogue's */
+} arguments;
+
+/* False unless it is all constants. Along a side of length 1, a stride means nothing. */
+static bool find_layout(tn_sizes *sizes, const tn_operand *b, weight_layout *out)
+{
+    int rows = b->rank - 2, columns = b->rank - 1;
+    const tn_position *position = &b->access.position;
+    int64_t k_stride = 0, n_stride = 0;
+    if (!tn_size_is_constant(sizes, b->dims[rows], &out->k) ||
+        !tn_size_is_constant(sizes, b->dims[columns], &out->n) ||
+        !tn_size_is_constant(sizes, position->offset, &out->offset) ||
+        (out->k > 1 && !tn_size_is_constant(sizes, position->strides[rows], &k_stride)) ||
+        (out->n > 1 && !tn_size_is_constant(sizes, position->strides[columns], &n_stride)))
+        return false;
+    out->is_along_k = k_stride == 1 || (n_stride != 1 && out->k == 1);
+    out->line = out->is_along_k ? n_stride : k_stride;
+    return out->is_along_k || n_stride == 1 || out->n == 1;
+}
+
+/* The kernel reads its first weights before earlier kernels have ended, so nothing may write them. */
+bool tn_gpu_is_matvec(const tn_plan *plan, const tn_step *step)
+{
+    if (step->kind != TN_STEP_HEAVY || step->node->primitive != TN_MATMUL)
+        return false;
+    const tn_operand *a = &step->operands[0], *b = &step->operands[1];
+    weight_layout layout;
+    bool suits = a->dtype != TN_F64 && plan->buffers.items[b->access.buffer].kind == TN_BUFFER_CONSTANT;
+    for (int axis = 0; suits && axis < a->rank - 1; axis++)
+        suits = tn_size_is(plan->sizes, a->dims[axis], 1);
+    return suits && find_layout(plan->sizes, b, &layout) && tn_min(layout.k, layout.n) > 0 &&
+           tn_max(layout.k, layout.n) <= LONGEST_SIDE;
+}
+
+static weight_layout layout_of(const tn_plan *plan, const tn_step *step)
+{
+    weight_layout layout;
+    find_layout(plan->sizes, &step->operands[1], &layout);
+    return layout;
+}
+
+static bool is_staged(const tn_plan *plan, const tn_step *step)
+{
+    return layout_of(plan, step).k * (int64_t)tenon_dtype_size(step->operands[0].dtype) <= STAGED_BYTES;
+}
+
+bool tn_gpu_starts_matvec(const tn_plan *plan, const tn_step *heavy, const tn_kernel *kernel)
+{
+    return tn_gpu_is_matvec(plan, heavy) && is_staged(plan, heavy) && tn_gpu_suits_one_block(kernel);
+}
+
+/* ---- Sharing out the columns ---- */
+
+static int choose_piece(const weight_layout *layout, int element_bytes)
+{
+    int64_t all_bits = (PIECE_BYTES / element_bytes) | layout->offset | layout->line |
+                       (layout->is_along_k ? layout->k : layout->n);
+    return (int)(all_bits & -all_bits);
+}
+
+static int64_t count_tiles(const weight_layout *layout, int piece, int team)
+{
+    return tn_divide_up(layout->n, (int64_t)THREADS / team * (layout->is_along_k ? 2 : piece));
+}
+
+/* Small teams are cheapest to sum, and make wide tiles. They grow until the tiles keep the GPU evenly busy.
+ */
+static int choose_team(const tn_gpu *gpu, const weight_layout *layout, int piece, int element_bytes)
+{
+    int64_t places = layout->is_along_k ? layout->k / piece : layout->k;
+    int team = layout->is_along_k ? 2 : THREADS * piece / WIDEST_STRIP;
+    while (layout->is_along_k && team < gpu->warp_threads && team < tn_divide_up(places, 4))
+        team *= 2;
+    int largest = layout->is_along_k ? THREADS : THREADS * piece * element_bytes / SECTOR_BYTES;
+    for (; team < largest && team < places; team *= 2) {
+        int64_t tiles = count_tiles(layout, piece, team);
+        if (100 * tiles >= BUSY_PERCENT * tn_round_up(tiles, gpu->processor_count))
+            break;
+    }
+    return team;
+}
+
+/* ---- Source ---- */
+
+/* A kernel that stores `count` values in order, from a load or from TN_DO_RESULT. */
+static const tn_kernel *plain_kernel(tn_arena *arena, tn_instruction value, tn_size count, tn_access from,
+                                     tn_access to)
+{
+    tn_instruction instructions[] = {value,
+                                     {TN_DO_STORE, value.dtype, .operand_count = 1, .access = 1, .loops = 1}};
+    instructions[0].loops = 1;
+    tn_access accesses[] = {from, to};
+    tn_kernel kernel = {.loop_count = 1,
+                        .extents = {count},
+                        .instruction_count = 2,
+                        .access_count = 2,
+                        .instructions = TN_COPY(arena, instructions, 2),
+                        .accesses = TN_COPY(arena, accesses, 2)};
+    return TN_COPY(arena, &kernel, 1);
+}
+
+static const tn_kernel *prologue_of(tn_arena *arena, const tn_plan *plan, const tn_step *step)
+{
+    if (step->prologue)
+        return step->prologue;
+    const tn_operand *a = &step->operands[0];
+    tn_access vector = {a->access.buffer,
+                        {a->access.position.offset, {a->access.position.strides[a->rank - 1]}}};
+    return plain_kernel(arena, (tn_instruction){TN_DO_LOAD, a->dtype},
+                        tn_size_constant(plan->sizes, layout_of(plan, step).k), vector, vector);
+}
+
+static const tn_kernel *epilogue_of(tn_arena *arena, const tn_plan *plan, const tn_step *step)
+{
+    if (step->kernel)
+        return step->kernel;
+    tn_access result = {step->result, {plan->sizes->zero, {plan->sizes->one}}};
+    return plain_kernel(arena, (tn_instruction){TN_DO_RESULT, step->node->dtype},
+                        tn_size_constant(plan->sizes, layout_of(plan, step).n), result, result);
+}
+
+tn_gpu_matvec *tn_gpu_print_matvec(tn_arena *arena, const tn_gpu *gpu, const tn_plan *plan,
+                                   const tn_step *step)
+{
+    tn_dtype dtype = step->operands[0].dtype;
+    weight_layout layout = layout_of(plan, step);
+    int element_bytes = (int)tenon_dtype_size(dtype), piece = choose_piece(&layout, element_bytes);
+    int team = choose_team(gpu, &layout, piece, element_bytes);
+    tn_gpu_point_function prologue =
+        tn_gpu_print_block_function(arena, plan, prologue_of(arena, plan, step), "prologue");
+    tn_gpu_point_function epilogue =
+        tn_gpu_print_point_function(arena, epilogue_of(arena, plan, step), "epilogue");
+
+    tn_text source = {.arena = arena};
+    tn_print(&source, "/* a vector times a matrix */\ntypedef %s element;\n", tn_gpu_type_name(dtype));
+    tn_print(&source,
+             "constexpr u32 K = %" PRId64 ", N = %" PRId64 ", THREADS = %d, PIECE = %d, TEAM = %d;\n",
+             layout.k, layout.n, THREADS, piece, team);
+    tn_print(&source, "constexpr i64 LINE = %" PRId64 ";\n", layout.line);
+    tn_print(&source, "constexpr bool IS_ALONG_K = %d, IS_STAGED = %d;\n", layout.is_along_k,
+             is_staged(plan, step));
+    tn_print(&source, "%s%s#include \"matvec.cu\"\n", prologue.source, epilogue.source);
+
+    /* As few blocks as take no more rounds, so that all end together. */
+    int64_t tiles = count_tiles(&layout, piece, team);
+    int blocks = (int)tn_divide_up(tiles, tn_divide_up(tiles, gpu->processor_count));
+    tn_gpu_matvec matvec = {
+        {tn_text_string(&source)}, {blocks, THREADS}, prologue.parameters, epilogue.parameters};
+    return TN_COPY(arena, &matvec, 1);
+}
+
+/* ---- Launching ---- */
+
+tenon_status tn_gpu_launch_matvec(tn_gpu_stream *stream, const tn_gpu_matvec *matvec, const tn_step *step,
+                                  const tn_frame *frame, tenon_error *error)
+{
+    tn_gpu_kernel code = matvec->code;
+    if (!tn_gpu_fits_32_bits(matvec->prologue.kernel, frame->bindings) ||
+        !tn_gpu_fits_32_bits(matvec->epilogue.kernel, frame->bindings))
+        TN_CHECK(tn_gpu_load_kernels(stream->gpu, &(tn_gpu_kernel *){&code}, 1, TN_INDEX_64, error));
+
+    const tn_operand *a = &step->operands[0], *b = &step->operands[1];
+    arguments given;
+    given.weights = tn_gpu_access_address(frame, &b->access, b->dtype);
+    given.vector = tn_gpu_access_address(frame, &a->access, a->dtype);
+    given.vector_stride = tn_size_value(frame->bindings, a->access.position.strides[a->rank - 1]);
+    int words = tn_gpu_fill_parameters(stream, &matvec->prologue, frame, given.parameters);
+    words += tn_gpu_fill_parameters(stream, &matvec->epilogue, frame, given.parameters + words);
+    return tn_gpu_queue_kernel(stream, code.function, matvec->grid, &given,
+                               offsetof(arguments, parameters) + (size_t)words * sizeof(uint64_t), error);
+}

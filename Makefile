@@ -1,0 +1,78 @@
+# Shortcuts over CMake, pytest and the linters. All that they build or install goes under build/.
+#
+#   make demo       run a small Llama with its loss; needs only a C compiler and CMake
+#   make test       install what the tests need, and run them all
+#   make quick      the tests that are not marked slow
+#   make sanitize   those again, under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make lint       clang-format, clang-tidy, ruff and mypy
+#   make bench      time Tenon beside ONNX Runtime
+#
+# ARGS goes to pytest or the benchmark, as in: make quick ARGS="--device cuda -k llama"
+
+PYTHON ?= python3
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+CMAKE_OPTIONS ?=
+
+TOOLS := $(CURDIR)/build/venv/bin
+PYTEST := $(TOOLS)/python -m pytest -q --numprocesses $(JOBS) --dist worksteal
+C_FILES = $(shell find include src python tests examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+export PYTHONPATH := $(CURDIR)/build/test/python
+export TENON_COMMAND := $(CURDIR)/build/test/tenon
+MAKEFLAGS += --no-print-directory
+
+.PHONY: demo test quick sanitize lint bench models test-build sanitize-build clean
+
+demo:
+	cmake -S . -B build/release
+	MAKEFLAGS=-s cmake --build build/release --parallel $(JOBS) --target llama_loss tenon_command
+	cd examples/llama_loss && ../../build/release/examples/llama_loss
+
+quick: SELECT := -m "not slow"
+test quick: test-build models
+	cd build/test && ctest --parallel $(JOBS) --output-on-failure
+	$(PYTEST) tests/python $(SELECT) $(ARGS)
+
+# Python itself is not built with the sanitizers, so their runtime is preloaded, with the C++ library
+# whose exceptions it intercepts. Python also leaks by design. The command needs neither allowance.
+sanitize: test-build sanitize-build models
+	cd build/sanitize && ctest --parallel $(JOBS) --output-on-failure
+	TENON_COMMAND=build/sanitize/tenon $(PYTEST) tests/python/test_command.py
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONPATH=$(CURDIR)/build/sanitize/python \
+	$(PYTEST) tests/python --capture=sys -m "not slow" --ignore tests/python/test_command.py $(ARGS)
+
+# clang-tidy reads the build's compile commands and its generated files. It gets one file a process,
+# since version 14 loses track of va_start in any file but the first.
+lint: test-build
+	$(TOOLS)/ruff format --check
+	$(TOOLS)/ruff check
+	$(TOOLS)/mypy
+	@echo clang-format && clang-format --dry-run --Werror $(C_FILES)
+	@echo clang-tidy && echo $(filter %.c,$(C_FILES)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/test
+
+bench: test-build
+	$(TOOLS)/python bench/compare.py $(ARGS)
+
+clean:
+	rm -rf build
+
+models: build/venv/ready
+	$(TOOLS)/python -m tests.zoo
+
+sanitize-build: FLAVOUR := -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-O1 -DTENON_SANITIZE=address,undefined
+test-build sanitize-build: %-build: build/venv/ready build/cmocka/ready
+	cmake -S . -B build/$* -G Ninja -DCMAKE_MAKE_PROGRAM=$(TOOLS)/ninja --log-level=WARNING \
+	    -DTENON_TESTS=ON -DCMAKE_PREFIX_PATH=$(CURDIR)/build/cmocka/usr \
+	    -DTENON_PYTHON=ON -DPython_EXECUTABLE=$(TOOLS)/python $(FLAVOUR) $(CMAKE_OPTIONS)
+	$(TOOLS)/ninja -C build/$* -j $(JOBS) --quiet
+
+# uv installs PyTorch several times faster than pip.
+build/venv/ready: pyproject.toml
+	$(PYTHON) -m venv build/venv
+	$(TOOLS)/pip install --quiet uv
+	$(TOOLS)/uv pip install --quiet --system-certs --python $(TOOLS)/python --group dev
+	touch $@
+
+build/cmocka/ready:
+	tests/c/get_cmocka.sh $(@D)
+	touch $@

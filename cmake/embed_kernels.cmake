@@ -1,0 +1,29 @@
+# Turns each file of src/device/gpu/kernels into the initializer of a C string, so that the library carries
+# the text that NVRTC compiles at run time. The build runs this same file as a script to make each one.
+
+if(CMAKE_SCRIPT_MODE_FILE)
+  file(READ "${input}" digits HEX)
+  string(REGEX REPLACE "(..)" "'\\\\x\\1'," characters "${digits}")
+  string(REPLACE "'\\x0a'," "'\\n',\n" characters "${characters}")
+  file(WRITE "${output}" "${characters}0\n")
+  return()
+endif()
+
+file(GLOB kernel_sources CONFIGURE_DEPENDS src/device/gpu/kernels/*.cu src/device/gpu/kernels/*.cuh)
+foreach(source ${kernel_sources})
+  get_filename_component(name "${source}" NAME)
+  set(output "${PROJECT_BINARY_DIR}/generated/kernels/${name}.inc")
+  add_custom_command(OUTPUT "${output}"
+                     COMMAND "${CMAKE_COMMAND}" "-Dinput=${source}" "-Doutput=${output}"
+                             -P "${CMAKE_CURRENT_LIST_FILE}"
+                     DEPENDS "${source}" "${CMAKE_CURRENT_LIST_FILE}"
+                     COMMENT "Embedding ${name}"
+                     VERBATIM)
+  target_sources(tenon_objects PRIVATE "${output}")
+  string(APPEND header_names "\"${name}\",\n")
+  string(APPEND header_texts "(const char[]){\n#include \"kernels/${name}.inc\"\n},\n")
+endforeach()
+
+file(GENERATE OUTPUT "${PROJECT_BINARY_DIR}/generated/kernels/headers.inc" CONTENT
+     "static const char *const header_names[] = {\n${header_names}};
+static const char *const header_texts[] = {\n${header_texts}};\n")

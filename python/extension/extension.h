@@ -1,0 +1,81 @@
+/* What the files of the extension module tenon._core share. _core.pyi describes its functions.
+ *
+ * It uses Python's stable ABI and no NumPy C API, so one build serves every later Python and NumPy. */
+#ifndef TN_PYTHON_EXTENSION_H
+#define TN_PYTHON_EXTENSION_H
+
+#define Py_LIMITED_API 0x030b0000
+#include <Python.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "tenon/tenon.h"
+
+/* The most axes that Tenon takes. */
+#define EXT_MAX_RANK 16
+
+/* ---- module.c ---- */
+
+/* Each sets the subclass of tenon.Error that goes with the status, and returns NULL. The format is
+ * PyUnicode_FromFormat's. */
+void *ext_raise(tenon_status status, const char *format, ...);
+void *ext_raise_error(const tenon_error *error);
+
+/* Text from a model. Bytes that are not UTF-8 survive the trip back through ext_name_bytes(). */
+PyObject *ext_text(const char *text);
+
+/* The bytes of a name, which live as long as the new reference `*out_holder`; or NULL, having raised. */
+const char *ext_name_bytes(PyObject *name, PyObject **out_holder);
+
+/* `from module_name import name`, as a new reference. */
+PyObject *ext_import(const char *module_name, const char *name);
+
+/* What a capsule from load_model() or open_device() holds; or NULL, having raised. */
+tenon_model *ext_model(PyObject *capsule);
+tenon_device *ext_device(PyObject *capsule);
+
+/* ---- program.c ---- */
+
+PyObject *ext_compile(PyObject *module, PyObject *arguments);
+PyObject *ext_variant_count(PyObject *module, PyObject *capsule);
+PyObject *ext_run(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+PyObject *ext_inspect(PyObject *module, PyObject *arguments);
+
+/* ---- arrays.c ---- */
+
+/* An input that is lent to Tenon for one call. */
+typedef struct ext_loan {
+    PyObject *name_holder;
+    PyObject *value;
+    Py_buffer buffer; /* `obj` is NULL unless the value is an array */
+    int64_t shape[EXT_MAX_RANK], strides[EXT_MAX_RANK];
+} ext_loan;
+
+typedef enum ext_outcome { EXT_LENT, EXT_NEEDS_CONVERSION, EXT_RAISED } ext_outcome;
+
+bool ext_set_up_arrays(void);
+
+/* Returns false, having raised, if an input has too many axes. */
+bool ext_set_rank(tenon_tensor *tensor, int rank);
+
+/* Describes a NumPy array in `tensor`, if Tenon can read it where it lies. */
+ext_outcome ext_lend_array(ext_loan *loan, tenon_tensor *tensor);
+
+/* These take over an output, even if they fail: one gives an object that frees it when it dies, after
+ * calling `before_free` unless that is None, and the other gives a NumPy array over such an object. */
+PyObject *ext_own_tensor(tenon_tensor *tensor, PyObject *before_free);
+PyObject *ext_wrap_as_array(tenon_tensor *tensor);
+
+/* The tensor inside the object that ext_own_tensor() gave. */
+const tenon_tensor *ext_owned_tensor(PyObject *owner);
+
+/* ---- dlpack.c ---- */
+
+/* Describes the tensor in a DLPack capsule, which stays unconsumed and so frees it when it dies. */
+ext_outcome ext_lend_dlpack(ext_loan *loan, tenon_tensor *tensor);
+
+/* Takes over an output, even if it fails, and gives a DLPack capsule. */
+PyObject *ext_wrap_as_dlpack(tenon_tensor *tensor, PyObject *before_free);
+
+#endif

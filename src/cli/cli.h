@@ -1,0 +1,197 @@
+/* What the files of the `tenon` command share. The command uses the library only through its public header.
+ *
+ * It is a short-lived program, so a failure ends it on the spot, and its own memory lasts until it ends. */
+#ifndef TN_CLI_H
+#define TN_CLI_H
+
+#include <stdbool.h>
+
+#include "tenon/tenon.h"
+
+#define CLI_PRINTF(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
+#define CLI_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+
+/* Exit statuses beside 0, as with diff and grep. */
+enum { CLI_MISMATCH = 1, CLI_FAILURE = 2 };
+
+/* ---- arguments.c ---- */
+
+typedef struct cli_words {
+    const char **items;
+    size_t count;
+} cli_words;
+
+typedef struct cli_arguments {
+    int (*command)(const struct cli_arguments *arguments); /* NULL once help or the version is shown */
+    const char *model;                                     /* a file, or a folder with model.onnx */
+    cli_words input_files;                                 /* NAME=FILE, or FILE */
+    cli_words dims;                                        /* NAME=SIZE */
+    cli_words outputs;
+    const char *device, *threads, *precision, *disable, *save, *stage, *trace; /* NULL if not given */
+    int64_t seed, runs;
+    bool strict, profile;
+} cli_arguments;
+
+cli_arguments cli_parse_arguments(int count, char **words);
+
+/* The whole number that `text` spells. `what` names it in the failure. */
+int64_t cli_parse_number(const char *text, int64_t least, const char *what);
+
+/* ---- The commands, each in its own file. They return the exit status. ---- */
+
+int cli_run(const cli_arguments *arguments);
+int cli_verify(const cli_arguments *arguments);
+int cli_bench(const cli_arguments *arguments);
+int cli_inspect(const cli_arguments *arguments);
+int cli_devices(const cli_arguments *arguments);
+
+/* ---- memory.c ---- */
+
+/* Zeroed memory, which cli_free_all() frees. */
+void *cli_allocate(size_t count, size_t item_size);
+#define CLI_NEW(type, count) ((type *)cli_allocate(count, sizeof(type)))
+CLI_PRINTF(1) char *cli_format(const char *format, ...);
+void cli_free_all(void);
+
+/* ---- report.c ----
+ *
+ * A command describes its result twice, with cli_say() and with cli_json_*(), and the form that the user
+ * did not ask for is dropped. */
+
+void cli_report_begin(bool json);
+void cli_report_end(void);
+
+/* Each prints one line, with control characters and broken UTF-8 escaped: a result, a remark on standard
+ * error, or a failure that ends the program. */
+CLI_PRINTF(1) void cli_say(const char *format, ...);
+CLI_PRINTF(1) void cli_note(const char *format, ...);
+CLI_PRINTF(2) _Noreturn void cli_fail(tenon_status status, const char *format, ...);
+
+/* Prints text of many lines, escaped likewise. */
+void cli_say_lines(const char *text);
+
+/* Fails unless `status` is TENON_OK. */
+void cli_check(tenon_status status, const tenon_error *error);
+
+/* `key` is NULL for an item of an array. The outermost object is already open. */
+void cli_json_open(const char *key, char bracket);
+void cli_json_close(char bracket);
+void cli_json_text(const char *key, const char *text);
+void cli_json_integer(const char *key, int64_t value);
+void cli_json_real(const char *key, double value);     /* null unless finite */
+void cli_json_word(const char *key, const char *word); /* a number, true, false or null, as it stands */
+void cli_json_bool(const char *key, bool value);
+
+/* Sends cli_json_*() to an object in a file instead, until that is closed, with or without --json. */
+void cli_json_open_file(const char *path);
+void cli_json_close_file(void);
+
+/* Such as "1.5 MiB" and "2.50 ms". */
+const char *cli_bytes_text(double bytes);
+const char *cli_time_text(double ms);
+
+/* ---- tensors.c: dense tensors on the host ---- */
+
+typedef struct cli_tensors {
+    tenon_tensor *items;
+    size_t count;
+} cli_tensors;
+
+/* Frees those that Tenon allocated. */
+void cli_free_tensors(cli_tensors tensors);
+
+bool cli_is_float(tenon_dtype dtype);
+int64_t cli_element_count(int rank, const int64_t *shape);
+double cli_element(const tenon_tensor *tensor, int64_t index);
+
+/* An element in full: a 64-bit integer keeps every digit. */
+const char *cli_element_text(const tenon_tensor *tensor, int64_t index);
+
+/* The type must be able to hold `value`; 16-bit floats drop the bits that do not fit. */
+void cli_set_element(tenon_tensor *tensor, int64_t index, double value);
+
+/* Such as "[2, 3]". */
+const char *cli_shape_text(int rank, const int64_t *shape);
+
+/* Writes "name", "dtype" and "shape" into the open JSON object. */
+void cli_json_tensor(const tenon_tensor *tensor);
+
+/* ---- session.c: a model, compiled and ready to run ---- */
+
+typedef struct cli_session {
+    tenon_device *device;
+    tenon_program *program;
+    tenon_context *context;
+} cli_session;
+
+bool cli_is_folder(const char *path);
+tenon_model *cli_load_model(const cli_arguments *arguments);
+tenon_status cli_open_device(const char *name, const cli_arguments *arguments, tenon_device **out_device,
+                             tenon_error *error);
+cli_session cli_open_session(tenon_model *model, const cli_arguments *arguments);
+void cli_close_session(cli_session *session);
+
+/* Empty tensors that name the outputs given with --output, or else all the model's. */
+cli_tensors cli_choose_outputs(const tenon_model *model, const cli_arguments *arguments);
+
+/* Fills in `outputs`, by their names. Free them with cli_free_tensors(). */
+void cli_run_session(const cli_session *session, cli_tensors inputs, cli_tensors outputs);
+
+/* ---- inputs.c, axes.c and generate.c ---- */
+
+/* The inputs that the user gave as files, and generated ones for the rest. Reports what it used. */
+cli_tensors cli_make_inputs(const tenon_model *model, const cli_arguments *arguments);
+
+/* NULL if none has that name. */
+tenon_tensor *cli_find_tensor(cli_tensors tensors, const char *name);
+
+/* A dynamic axis of the inputs. Axes of one name are one axis. */
+typedef struct cli_axis {
+    const char *name;              /* the model's, or INPUT:INDEX */
+    const tenon_value_info *input; /* the first that has it */
+    int index;                     /* in that input */
+    int64_t size;
+    bool is_default;
+} cli_axis;
+
+typedef struct cli_axes {
+    cli_axis *items;
+    size_t count;
+    int64_t past_length; /* the tokens already in a language model's cache */
+} cli_axes;
+
+/* Sizes every dynamic axis: from the inputs in `given`, from --dim, or by default. */
+cli_axes cli_size_axes(const tenon_model *model, cli_tensors given, cli_words dims);
+int64_t cli_axis_size(const cli_axes *axes, const tenon_value_info *input, int index);
+
+/* Whether `name` contains `word`, in either case. */
+bool cli_mentions(const char *name, const char *word);
+
+tenon_tensor cli_generate_input(const tenon_value_info *input, const cli_axes *axes, uint64_t seed);
+
+/* ---- profile.c ---- */
+
+typedef struct cli_profile cli_profile;
+
+/* Adds the events of the context's last run. `profile` is NULL for the first. */
+cli_profile *cli_add_to_profile(cli_profile *profile, const tenon_context *context);
+
+/* Lists the steps, while the context that ran them last is alive. */
+void cli_report_profile(cli_profile *profile);
+
+/* Writes the events of the context's last run in Chrome's trace format. */
+void cli_write_trace(const char *path, const cli_session *session);
+
+/* ---- bounds.c ---- */
+
+/* |got - want| may be at most absolute + relative * |want| + peak * max|want|. */
+typedef struct cli_bounds {
+    double relative, absolute, peak;
+} cli_bounds;
+
+cli_bounds cli_default_bounds(tenon_dtype dtype);
+
+/* Reads a case's data.json. Returns false if there is no such file, or it sets no bound. */
+bool cli_read_bounds(const char *path, cli_bounds *out_bounds);
+
+#endif

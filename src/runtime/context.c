@@ -1,0 +1,278 @@
+/* A run from end to end: match the request, find or compile a variant, execute it, hand over the outputs. */
+#include "runtime/context.h"
+
+#include "base/tensor.h"
+#include "ir/builder.h"
+#include "runtime/options.h"
+
+tenon_status tn_reserve_items(void *items_pointer, size_t *capacity, size_t count, size_t item_size,
+                              tenon_error *error)
+{
+    if (count <= *capacity)
+        return TENON_OK;
+    void *old, *grown = count <= INT32_MAX ? tn_allocate_zeroed(count * item_size) : NULL;
+    if (!grown)
+        return tn_out_of_memory(error);
+    memcpy(&old, items_pointer, sizeof old);
+    if (old)
+        memcpy(grown, old, *capacity * item_size);
+    tn_free(old);
+    memcpy(items_pointer, &grown, sizeof grown);
+    *capacity = count;
+    return TENON_OK;
+}
+
+tenon_status tenon_context_create(tenon_program *program, tenon_context **out_context, tenon_error *error)
+{
+    if (out_context)
+        *out_context = NULL;
+    if (!program || !out_context)
+        return tn_null_argument(error, __func__);
+    tenon_context *context = tn_allocate_zeroed(sizeof *context);
+    if (!context)
+        return tn_out_of_memory(error);
+    tn_device *device = context->device = program->device;
+    context->program = tn_program_retain(program);
+    context->states = tn_allocate_zeroed((size_t)program->state_count * sizeof(tn_state));
+    tenon_status status = context->states ? TENON_OK : tn_out_of_memory(error);
+    if (status == TENON_OK && device->target)
+        status = device->methods->open_stream(device, &context->stream, error);
+    if (status == TENON_OK)
+        *out_context = context;
+    else
+        tenon_context_free(context);
+    return status;
+}
+
+void tenon_context_free(tenon_context *context)
+{
+    if (!context)
+        return;
+    tn_free_profile(context);
+    if (context->stream)
+        context->device->methods->close_stream(context->stream);
+    for (size_t i = 0; i < context->slots.capacity; i++)
+        tn_pool_give_back(context->slots.items[i].block);
+    for (int i = 0; context->states && i < context->program->state_count; i++)
+        tn_pool_give_back(context->states[i].room.block);
+    tn_free(context->states);
+    tn_free(context->matched_inputs.items);
+    tn_free(context->matched_outputs.items);
+    tn_free(context->dense_inputs.items);
+    tn_free(context->binding_table.items);
+    tn_free(context->buffers.items);
+    tn_free(context->slots.items);
+    tn_free(context->pending.items);
+    tenon_program_free(context->program);
+    tn_free(context);
+}
+
+void tenon_context_set_stream(tenon_context *context, void *stream)
+{
+    context->foreign_stream = stream;
+}
+
+const char *tenon_context_warning(const tenon_context *context)
+{
+    return context->warning;
+}
+
+/* ---- Choosing a variant ---- */
+
+static tenon_status read_input(void *closure, int index, void *elements, tenon_error *error)
+{
+    tenon_context *context = closure;
+    const tenon_tensor *input = context->request.inputs[index];
+    TN_CHECK(tn_copy(context, input, elements, TENON_MEMORY_HOST, error));
+    return input->memory == TENON_MEMORY_HOST ? TENON_OK : tn_wait(context, error);
+}
+
+/* Binds the variant's symbols to this run's sizes. False if the request is not of its form. */
+static bool bind_inputs(tenon_context *context, const tn_variant *variant)
+{
+    const tn_request *request = &context->request;
+    if (variant->output_count != request->output_count ||
+        (request->output_count &&
+         memcmp(variant->outputs, request->outputs, (size_t)request->output_count * sizeof(int)) != 0))
+        return false;
+    context->bindings.sizes = variant->sizes;
+    context->bindings.table = context->binding_table.items;
+    context->bindings.clock++;
+    for (int i = 0; i < context->program->model->graph.input_count; i++) {
+        const tn_expected_input *expected = &variant->inputs[i];
+        const tenon_tensor *given = request->inputs[i];
+        if (expected->fed != (given != NULL) ||
+            (given && (given->dtype != expected->dtype || given->rank != expected->rank)))
+            return false;
+        for (int axis = 0; given && axis < given->rank; axis++) {
+            if (expected->symbols[axis])
+                tn_bind(&context->bindings, expected->symbols[axis], given->shape[axis]);
+        }
+    }
+    return true;
+}
+
+/* Makes `variant` the context's if it serves the request. */
+static tenon_status try_variant(tenon_context *context, const tn_variant *variant, tenon_error *error)
+{
+    TN_CHECK(TN_RESERVE(&context->binding_table, variant->sizes->all.count, error));
+    if (!bind_inputs(context, variant) || !tn_guards_hold(&context->bindings))
+        return TENON_OK;
+    for (int i = 0; i < context->program->model->graph.input_count; i++) {
+        if (!variant->inputs[i].elements)
+            continue;
+        int64_t elements[TN_SMALL_COUNT]; /* the guards have pinned its shape */
+        TN_CHECK(read_input(context, i, elements, error));
+        if (memcmp(elements, variant->inputs[i].elements, tn_tensor_bytes(context->request.inputs[i])) != 0)
+            return TENON_OK;
+    }
+    context->variant = variant;
+    return TENON_OK;
+}
+
+static tenon_status search_variants(tenon_context *context, const tn_variant *newest, const tn_variant *end,
+                                    tenon_error *error)
+{
+    for (const tn_variant *variant = newest; variant != end && !context->variant; variant = variant->older)
+        TN_CHECK(try_variant(context, variant, error));
+    return TENON_OK;
+}
+
+/* `seen` is the newest variant that has been tried: another thread may have added some since. */
+static tenon_status add_variant(tenon_context *context, const tn_variant *seen, tenon_error *error)
+{
+    tenon_program *program = context->program;
+    TN_CHECK(search_variants(context, program->newest, seen, error));
+    if (context->variant)
+        return TENON_OK;
+    tn_variant *variant;
+    TN_CHECK(tn_compile_variant(program, &context->request, &variant, error));
+    variant->older = program->newest;
+    program->newest = variant;
+    TN_CHECK(try_variant(context, variant, error));
+    return context->variant
+               ? TENON_OK
+               : tn_error(error, TENON_INVALID_ARGUMENT, "an input changed while the model was running");
+}
+
+static tenon_status choose_variant(tenon_context *context, tenon_error *error)
+{
+    tenon_program *program = context->program;
+    const tn_variant *newest = program->newest;
+    TN_CHECK(search_variants(context, newest, NULL, error));
+    if (context->variant)
+        return TENON_OK;
+    pthread_mutex_lock(&program->compiling);
+    tenon_status status = add_variant(context, newest, error);
+    pthread_mutex_unlock(&program->compiling);
+    return status;
+}
+
+/* ---- Running ---- */
+
+static tenon_status begin(tenon_context *context, const tenon_tensor *inputs, size_t input_count,
+                          size_t output_count, tenon_error *error)
+{
+    int model_input_count = context->program->model->graph.input_count;
+    output_count += (size_t)context->program->state_count;
+    context->warning = NULL;
+    context->variant = NULL;
+    tn_reset_profile(context);
+    TN_CHECK(TN_RESERVE(&context->matched_inputs, model_input_count, error));
+    TN_CHECK(TN_RESERVE(&context->dense_inputs, model_input_count, error));
+    TN_CHECK(TN_RESERVE(&context->matched_outputs, output_count, error));
+    TN_CHECK(TN_RESERVE(&context->pending, output_count, error));
+    context->request = (tn_request){context->matched_inputs.items, context->matched_outputs.items,
+                                    .read_input = read_input, .closure = context};
+    for (int i = 0; i < model_input_count; i++)
+        context->dense_inputs.items[i] = context->request.inputs[i] = NULL;
+    tn_offer_states(context);
+    TN_CHECK(tn_match_inputs(context->program, inputs, input_count, &context->request, error));
+    const tn_device_methods *methods = context->device->methods;
+    return methods->begin ? methods->begin(context->stream, context->foreign_stream, error) : TENON_OK;
+}
+
+/* Lets the device come to rest, and gives back what the run held. */
+static void end(tenon_context *context)
+{
+    tn_fault dropped;
+    if (context->device->methods->end)
+        context->device->methods->end(context->stream);
+    else if (context->stream)
+        context->device->methods->wait(context->stream, &dropped, NULL);
+    tn_pool_give_back_all(&context->held);
+}
+
+static tenon_status run(tenon_context *context, const tenon_tensor *outputs, size_t output_count,
+                        tenon_error *error)
+{
+    TN_CHECK(tn_match_outputs(context->program, outputs, output_count, &context->request, error));
+    for (size_t i = 0; i < output_count; i++)
+        context->pending.items[i].wanted = &outputs[i];
+    tn_request_states(context);
+    TN_CHECK(choose_variant(context, error));
+    TN_CHECK(tn_execute(context, error));
+    TN_CHECK(tn_collect_outputs(context, error));
+    TN_CHECK(tn_publish_events(context, error));
+    if (context->variant->warning && !atomic_exchange(&context->program->has_warned, true))
+        context->warning = context->variant->warning;
+    return TENON_OK;
+}
+
+tenon_status tenon_run(tenon_context *context, const tenon_tensor *inputs, size_t input_count,
+                       tenon_tensor *outputs, size_t output_count, tenon_error *error)
+{
+    if (!context || (input_count && !inputs) || (output_count && !outputs))
+        return tn_null_argument(error, __func__);
+    TN_CHECK(begin(context, inputs, input_count, output_count, error));
+    tenon_status status = run(context, outputs, output_count, error);
+    end(context);
+    tn_settle_states(context, status == TENON_OK);
+    for (size_t i = 0; i < output_count + (size_t)context->program->state_count; i++) {
+        tn_pending_output *pending = &context->pending.items[i];
+        if (status != TENON_OK)
+            tenon_tensor_free(&pending->result);
+        else if (pending->result.owner)
+            outputs[i] = pending->result;
+        tn_pool_give_back(pending->block);
+        *pending = (tn_pending_output){0};
+    }
+    return status;
+}
+
+static bool is_state_output(const tenon_program *program, int output)
+{
+    bool found = false;
+    for (int i = 0; i < program->state_count; i++)
+        found |= program->states[i].output == output;
+    return found;
+}
+
+tenon_status tenon_program_inspect(tenon_program *program, const tenon_tensor *inputs, size_t input_count,
+                                   const char *stage, char **out_text, tenon_error *error)
+{
+    if (out_text)
+        *out_text = NULL;
+    if (!program || (input_count && !inputs) || !stage || !out_text)
+        return tn_null_argument(error, __func__);
+    tenon_context *context;
+    TN_CHECK(tenon_context_create(program, &context, error));
+    int output_count = program->model->graph.output_count;
+    tenon_status status = begin(context, inputs, input_count, (size_t)output_count, error);
+    if (status == TENON_OK) {
+        for (int i = 0; i < output_count; i++) {
+            if (!is_state_output(program, i))
+                context->request.outputs[context->request.output_count++] = i;
+        }
+        tn_request_states(context);
+        status = tn_show_stage(program, &context->request, stage, out_text, error);
+        end(context);
+    }
+    tenon_context_free(context);
+    return status;
+}
+
+void tenon_text_free(char *text)
+{
+    tn_free(text);
+}

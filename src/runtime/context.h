@@ -1,0 +1,132 @@
+/* Contexts: everything that a run changes. */
+#ifndef TN_RUNTIME_CONTEXT_H
+#define TN_RUNTIME_CONTEXT_H
+
+#include "runtime/program.h"
+
+/* An array that grows to the largest request and is kept, so that a warm run does not allocate. */
+#define TN_KEPT_ARRAY(type) \
+    struct {                \
+        type *items;        \
+        size_t capacity;    \
+    }
+
+/* Makes room for `count` items, keeping the old ones and zeroing the new. */
+#define TN_RESERVE(array, count, error) \
+    tn_reserve_items(&(array)->items, &(array)->capacity, (size_t)(count), sizeof *(array)->items, error)
+tenon_status tn_reserve_items(void *items_pointer, size_t *capacity, size_t count, size_t item_size,
+                              tenon_error *error);
+
+typedef struct tn_slot {
+    tn_block *block;
+    size_t wanted_bytes;
+} tn_slot;
+
+/* One output of the run in progress. */
+typedef struct tn_pending_output {
+    const tenon_tensor *wanted; /* the caller's, or a state's */
+    tenon_tensor made;          /* where it is computed */
+    int64_t shape[TN_MAX_RANK];
+    bool placed;
+    tn_block *block;     /* that holds it, unless the caller's memory does */
+    tenon_tensor result; /* for the caller, if Tenon allocates it */
+} tn_pending_output;
+
+/* Memory for a state, with room for `capacity` along `axis`; or, if that is -1, for just its elements. */
+typedef struct tn_room {
+    tn_block *block;
+    int axis;
+    int64_t capacity;
+} tn_room;
+
+typedef struct tn_state {
+    tn_room room; /* has no block until a run has succeeded */
+    tenon_tensor value;
+    int64_t shape[TN_MAX_RANK], strides[TN_MAX_RANK];
+
+    /* The run in progress. */
+    tenon_tensor wanted;
+    tn_room next; /* has a block if the state is moving */
+    int64_t next_length;
+} tn_state;
+
+struct tenon_context {
+    tenon_program *program;
+    tn_device *device;
+    tn_stream *stream;
+    void *foreign_stream;
+    const char *warning;
+    tn_state *states; /* as the program lists them */
+    bool profiles;
+    struct tn_profile *profile; /* NULL until a run is profiled */
+
+    TN_KEPT_ARRAY(const tenon_tensor *) matched_inputs;
+    TN_KEPT_ARRAY(int) matched_outputs;
+    TN_KEPT_ARRAY(const void *) dense_inputs;
+    TN_KEPT_ARRAY(tn_binding) binding_table;
+    TN_KEPT_ARRAY(void *) buffers;
+    TN_KEPT_ARRAY(tn_slot) slots;
+    TN_KEPT_ARRAY(tn_pending_output) pending;
+
+    /* The run in progress. */
+    tn_request request;
+    const tn_variant *variant;
+    tn_bindings bindings;
+    tn_block *held; /* a list of blocks to give back once the device is idle */
+};
+
+/* ---- transfer.c: moving tensors into and out of a run ---- */
+
+/* Memory that lasts until the run ends. */
+tenon_status tn_borrow(tenon_context *context, tenon_memory memory, size_t bytes, void **out_memory,
+                       tenon_error *error);
+void tn_hold(tenon_context *context, tn_block *block);
+
+/* Waits for the device, and turns an index that it found out of range into an error. */
+tenon_status tn_wait(tenon_context *context, tenon_error *error);
+
+/* Copies any tensor to dense memory. Unless both are on the host, this takes effect by the next wait. */
+tenon_status tn_copy(tenon_context *context, const tenon_tensor *from, void *to, tenon_memory to_memory,
+                     tenon_error *error);
+
+/* Fills in dense_inputs[index], with a copy if the input is not already dense and on the device. */
+tenon_status tn_stage_input(tenon_context *context, int index, tenon_error *error);
+
+/* Finds memory on the device for an output, whose sizes must be bound. */
+tenon_status tn_place_output(tenon_context *context, int index, tn_value value, tenon_error *error);
+
+/* Moves the caller's outputs to where it wants them, and waits. */
+tenon_status tn_collect_outputs(tenon_context *context, tenon_error *error);
+
+/* ---- state.c, in the order of a run ---- */
+
+/* Puts the states' values among the request's inputs, and their next values after its outputs. */
+void tn_offer_states(tenon_context *context);
+void tn_request_states(tenon_context *context);
+
+/* Stages each state that the variant appends to, with enough room. */
+tenon_status tn_grow_states(tenon_context *context, tenon_error *error);
+
+/* Once the device is idle: takes on the next values, or drops them. */
+void tn_settle_states(tenon_context *context, bool succeeded);
+
+/* ---- profile.c, in the order of a run ---- */
+
+/* Drops the last run's events. */
+void tn_reset_profile(tenon_context *context);
+
+/* These go around a step that the device or the host runs, and only if the context profiles. */
+tenon_status tn_begin_event(tenon_context *context, const tn_step *step, tenon_error *error);
+tenon_status tn_end_event(tenon_context *context, tenon_error *error);
+
+/* Once the device is idle: reads the times, and makes the events public. */
+tenon_status tn_publish_events(tenon_context *context, tenon_error *error);
+
+void tn_free_profile(tenon_context *context);
+
+/* ---- execute.c ---- */
+
+/* Runs the chosen variant, leaving every output placed, though perhaps still queued. */
+tenon_status tn_execute(tenon_context *context, tenon_error *error);
+
+#endif

@@ -1,0 +1,156 @@
+#include "runtime/program.h"
+
+#include "onnx/import.h"
+#include "runtime/options.h"
+
+#define STATE_PREFIX "state:"
+
+static tenon_status read_disabled_passes(const char *list, unsigned *out_passes, tenon_error *error)
+{
+    static const char *const names[] = {"simplify", "recognise", "fuse",
+                                        "graphs"}; /* in the order of their bits */
+    for (size_t length; list && *list; list += length + (list[length] == ',')) {
+        length = strcspn(list, ",");
+        int pass = 0;
+        while (pass < TN_COUNT_OF(names) &&
+               (strlen(names[pass]) != length || strncmp(list, names[pass], length) != 0))
+            pass++;
+        if (pass == TN_COUNT_OF(names))
+            return tn_error(
+                error, TENON_INVALID_ARGUMENT,
+                "there is no pass \"%.*s\" to disable; choose from simplify, recognise, fuse and graphs",
+                (int)length, list);
+        *out_passes |= 1u << pass;
+    }
+    return TENON_OK;
+}
+
+static tenon_status read_precision(tenon_program *program, const char *name, tenon_error *error)
+{
+    if (!name || strcmp(name, "fp32") == 0)
+        return TENON_OK;
+    program->allows_tf32 = strcmp(name, "tf32") == 0;
+    program->rounded_dtype = strcmp(name, "bf16") == 0   ? TN_BF16
+                             : strcmp(name, "fp16") == 0 ? TN_F16
+                                                         : TENON_UNDEFINED;
+    if (program->allows_tf32 || program->rounded_dtype)
+        return TENON_OK;
+    return tn_error(error, TENON_INVALID_ARGUMENT,
+                    "there is no precision \"%.100s\"; choose \"fp32\", \"tf32\", \"bf16\" or \"fp16\"",
+                    name);
+}
+
+static tenon_status add_state(tenon_program *program, const char *input_name, const char *output_name,
+                              tenon_error *error)
+{
+    const tn_onnx_graph *graph = &program->model->graph;
+    const tn_onnx_value *input = tn_map_get_name(&program->input_names, input_name);
+    const tn_onnx_value *output = tn_map_get_name(&program->output_names, output_name);
+    if (!input)
+        return tn_unknown_name("input", input_name, graph->inputs, graph->input_count, error);
+    if (!output)
+        return tn_unknown_name("output", output_name, graph->outputs, graph->output_count, error);
+    if (input->info.dtype && output->info.dtype && input->info.dtype != output->info.dtype)
+        return tn_error(
+            error, TENON_INVALID_ARGUMENT,
+            "input \"%.200s\" is %s and output \"%.200s\" is %s; a state must pair two of one type",
+            input_name, tenon_dtype_name(input->info.dtype), output_name,
+            tenon_dtype_name(output->info.dtype));
+    for (int i = 0; i < program->state_count; i++) {
+        if (program->states[i].input == input - graph->inputs)
+            return tn_error(error, TENON_INVALID_ARGUMENT,
+                            "input \"%.200s\" is made a state twice; pair it with one output", input_name);
+    }
+    program->states[program->state_count++] =
+        (tn_state_pair){(int)(input - graph->inputs), (int)(output - graph->outputs)};
+    return TENON_OK;
+}
+
+static tenon_status read_options(tenon_program *program, const tenon_option *options, tenon_error *error)
+{
+    enum { STRICT, DISABLE, PRECISION, STATE, OPTION_COUNT };
+    const char *values[OPTION_COUNT];
+    TN_CHECK(tn_read_options(options,
+                             (const char *[]){"strict", "disable", "precision", STATE_PREFIX "INPUT"},
+                             OPTION_COUNT, values, error));
+    program->strict = values[STRICT] && strcmp(values[STRICT], "true") == 0;
+    if (values[STRICT] && !program->strict && strcmp(values[STRICT], "false") != 0)
+        return tn_error(error, TENON_INVALID_ARGUMENT,
+                        "\"strict\" must be \"true\" or \"false\", not \"%.100s\"", values[STRICT]);
+    for (; options && options->key; options++) {
+        if (strncmp(options->key, STATE_PREFIX, strlen(STATE_PREFIX)) == 0)
+            TN_CHECK(add_state(program, options->key + strlen(STATE_PREFIX),
+                               options->value ? options->value : "", error));
+    }
+    TN_CHECK(read_precision(program, values[PRECISION], error));
+    return read_disabled_passes(values[DISABLE], &program->disabled_passes, error);
+}
+
+static void index_names(void *argument)
+{
+    tenon_program *program = argument;
+    const tn_onnx_graph *graph = &program->model->graph;
+    program->states = TN_NEW(&program->arena, tn_state_pair, graph->input_count);
+    for (int i = 0; i < graph->input_count; i++)
+        tn_map_put_name(&program->arena, &program->input_names, graph->inputs[i].info.name,
+                        &graph->inputs[i]);
+    for (int i = 0; i < graph->output_count; i++)
+        tn_map_put_name(&program->arena, &program->output_names, graph->outputs[i].info.name,
+                        &graph->outputs[i]);
+}
+
+tenon_status tenon_compile(tenon_model *model, tenon_device *device, const tenon_option *options,
+                           tenon_program **out_program, tenon_error *error)
+{
+    if (out_program)
+        *out_program = NULL;
+    if (!model || !device || !out_program)
+        return tn_null_argument(error, __func__);
+    TN_CHECK(tn_check_support(model, error));
+    tenon_program *program = tn_allocate_zeroed(sizeof *program);
+    if (!program)
+        return tn_out_of_memory(error);
+    program->references = 1;
+    program->model = tn_model_retain(model);
+    program->device = program->weights.device = tn_device_retain(device);
+    pthread_mutex_init(&program->compiling, NULL);
+
+    tenon_status status = tn_try(&program->arena, index_names, program, error);
+    if (status == TENON_OK)
+        status = read_options(program, options, error);
+    if (status == TENON_OK)
+        *out_program = program;
+    else
+        tenon_program_free(program);
+    return status;
+}
+
+tenon_program *tn_program_retain(tenon_program *program)
+{
+    program->references++;
+    return program;
+}
+
+void tenon_program_free(tenon_program *program)
+{
+    if (!program || --program->references > 0)
+        return;
+    for (tn_variant *variant = program->newest, *older; variant; variant = older) {
+        older = variant->older;
+        tn_variant_free(variant);
+    }
+    tn_weights_free(&program->weights);
+    tn_arena_free(&program->arena);
+    pthread_mutex_destroy(&program->compiling);
+    tenon_device_free(program->device);
+    tenon_model_free(program->model);
+    tn_free(program);
+}
+
+size_t tenon_program_variant_count(tenon_program *program)
+{
+    size_t count = 0;
+    for (const tn_variant *variant = program->newest; variant; variant = variant->older)
+        count++;
+    return count;
+}

@@ -1,0 +1,93 @@
+/* Programs and their variants: everything that threads share. */
+#ifndef TN_RUNTIME_PROGRAM_H
+#define TN_RUNTIME_PROGRAM_H
+
+#include "device/weights.h"
+#include "onnx/model.h"
+#include "passes/passes.h"
+
+enum { TN_PASS_SIMPLIFY = 1, TN_PASS_RECOGNISE = 2, TN_PASS_FUSE = 4, TN_PASS_GRAPHS = 8 };
+
+/* What one run asks of a program. */
+typedef struct tn_request {
+    const tenon_tensor **inputs; /* for each input of the model; NULL if it is not fed */
+    int *outputs;                /* indices among the model's outputs: the caller's, then each state's */
+    int output_count;
+
+    /* Copies a small input's elements to dense host memory. */
+    tenon_status (*read_input)(void *closure, int index, void *elements, tenon_error *error);
+    void *closure;
+} tn_request;
+
+/* What a variant expects of one input. */
+typedef struct tn_expected_input {
+    bool fed;
+    tn_dtype dtype;
+    int rank;
+    tn_size *symbols;     /* for each axis; NULL where the model fixes its size */
+    const void *elements; /* if the variant is guarded by them */
+} tn_expected_input;
+
+/* One compilation of the model, which serves every run whose request matches and whose guards hold. It
+ * lies in its own arena, and does not change once it is published. */
+typedef struct tn_variant {
+    tn_arena *arena;
+    struct tn_variant *older;
+    tn_sizes *sizes;
+    tn_expected_input *inputs;
+    const int *outputs;
+    int output_count;
+    const tn_graph *lowered;
+    const tn_graph *graph; /* as lowered, if there is no plan */
+    tn_plan *plan;         /* NULL on the reference device */
+    void **constants;      /* by buffer */
+    tn_growth *growths;    /* by state */
+    const char *warning;
+} tn_variant;
+
+typedef struct tn_state_pair {
+    int input, output;
+} tn_state_pair;
+
+struct tenon_program {
+    atomic_int references;
+    tenon_model *model;
+    tn_device *device;
+    bool strict;
+    unsigned disabled_passes;
+    tn_dtype rounded_dtype; /* for the operands of heavy float32 primitives, or TENON_UNDEFINED */
+    bool allows_tf32;
+    int state_count;
+    tn_state_pair *states;
+    tn_arena arena;
+    tn_map input_names, output_names; /* to their tn_onnx_value */
+
+    pthread_mutex_t compiling; /* guards `weights`, and publishing a variant */
+    tn_weights weights;
+    _Atomic(tn_variant *) newest;
+    atomic_bool has_warned;
+};
+
+tenon_program *tn_program_retain(tenon_program *program);
+
+/* Check the caller's tensors against the model's declarations, and fill in the request. An input that it
+ * already has is a state's, and stays unless the caller feeds it. */
+tenon_status tn_match_inputs(const tenon_program *program, const tenon_tensor *inputs, size_t count,
+                             tn_request *request, tenon_error *error);
+tenon_status tn_match_outputs(const tenon_program *program, const tenon_tensor *outputs, size_t count,
+                              tn_request *request, tenon_error *error);
+
+/* Says that the model has no such input or output, and lists those that it has. */
+tenon_status tn_unknown_name(const char *role, const char *name, const tn_onnx_value *values, int count,
+                             tenon_error *error);
+
+/* Compiles a variant for the request; the caller holds `compiling`. */
+tenon_status tn_compile_variant(tenon_program *program, const tn_request *request, tn_variant **out_variant,
+                                tenon_error *error);
+void tn_variant_free(tn_variant *variant);
+
+/* Compiles as far as `stage`, and returns its text, which the caller frees. */
+tenon_status tn_show_stage(tenon_program *program, const tn_request *request, const char *stage,
+                           char **out_text, tenon_error *error);
+
+#endif

@@ -1,0 +1,257 @@
+/* Compiling one variant: the model, and one run's sizes as examples, through every pass. */
+#include "base/tensor.h"
+#include "onnx/import.h"
+#include "passes/passes.h"
+#include "runtime/program.h"
+
+#define MOST_SHAPES_LISTED 6
+
+typedef struct compilation {
+    tenon_program *program;
+    const tn_request *request;
+    tn_arena *arena;
+    tn_variant *variant;
+    tn_builder *builder;
+    const char *stage; /* where to stop and print, or NULL */
+    tn_text text;
+} compilation;
+
+static const void *guard_input(void *closure, tn_value input)
+{
+    compilation *c = closure;
+    int index = input->attributes.index;
+    void *elements = TN_NEW(c->arena, char, tn_tensor_bytes(c->request->inputs[index]));
+    tenon_error error;
+    if (c->request->read_input(c->request->closure, index, elements, &error) != TENON_OK)
+        tn_raise_error(c->arena, &error);
+    return c->variant->inputs[index].elements = elements;
+}
+
+/* Axes of one name share a size if this run gives them one. Nothing else demands that they do. */
+static tn_size size_of_axis(compilation *c, tn_map *named_sizes, int index, int axis)
+{
+    const tenon_value_info *declared = &c->program->model->graph.inputs[index].info;
+    tn_sizes *sizes = c->variant->sizes;
+    int64_t example = c->request->inputs[index]->shape[axis];
+    if (declared->rank >= 0 && declared->shape[axis] >= 0)
+        return tn_size_constant(sizes, example);
+
+    c->builder->mismatch_status = TENON_INVALID_ARGUMENT;
+    const char *name = declared->rank >= 0 ? declared->dim_names[axis] : "";
+    tn_size namesake = tn_map_get_name(named_sizes, name);
+    if (!*name || namesake)
+        name = tn_format(c->arena, "%s[%d]", declared->name, axis);
+    tn_size size = tn_size_of_input_axis(sizes, name, example, &c->variant->inputs[index].symbols[axis]);
+    if (!namesake)
+        tn_map_put_name(c->arena, named_sizes, name, size);
+    else if (namesake->example == example)
+        tn_size_ask_equal(sizes, size, namesake);
+    return size;
+}
+
+static void lower(void *argument)
+{
+    compilation *c = argument;
+    const tenon_model *model = c->program->model;
+    tn_value *inputs = TN_NEW(c->arena, tn_value, model->graph.input_count);
+    tn_map named_sizes = {0};
+    for (int i = 0; i < model->graph.input_count; i++) {
+        const tenon_tensor *given = c->request->inputs[i];
+        if (!given)
+            continue;
+        c->variant->inputs[i] =
+            (tn_expected_input){true, given->dtype, given->rank, TN_NEW(c->arena, tn_size, given->rank)};
+        tn_shape shape = {.rank = given->rank};
+        for (int axis = 0; axis < shape.rank; axis++)
+            shape.dims[axis] = size_of_axis(c, &named_sizes, i, axis);
+        inputs[i] = tn_graph_input(c->builder, i, given->dtype, &shape);
+    }
+    tn_import(c->builder, model, inputs, c->request->outputs, c->request->output_count);
+}
+
+/* Sizes of 0 and 1 are constants by the time that they clash, so the error also shows where they came from.
+ */
+static void append_input_shapes(const compilation *c, tenon_error *error)
+{
+    tn_error_append(error, "; check the inputs:");
+    int listed = 0;
+    for (int i = 0; i < c->program->model->graph.input_count; i++) {
+        const tenon_tensor *given = c->request->inputs[i];
+        tn_shape_text shape;
+        if (given && listed++ < MOST_SHAPES_LISTED)
+            tn_error_append(error, "%s \"%.60s\" is %s", listed > 1 ? "," : "", given->name,
+                            tn_format_shape(&shape, given->rank, given->shape));
+    }
+    if (listed > MOST_SHAPES_LISTED)
+        tn_error_append(error, ", and %d more", listed - MOST_SHAPES_LISTED);
+}
+
+static const tn_graph *lower_model(compilation *c)
+{
+    c->builder = tn_builder_create(c->arena, c->variant->sizes);
+    c->builder->guard_input = guard_input;
+    c->builder->closure = c;
+    tenon_error error;
+    if (tn_try(c->arena, lower, c, &error) == TENON_OK)
+        return c->builder->graph;
+    if (error.status == TENON_INVALID_ARGUMENT)
+        append_input_shapes(c, &error);
+    tn_raise_error(c->arena, &error);
+}
+
+static bool stops_at(const compilation *c, const char *stage)
+{
+    return c->stage && strcmp(c->stage, stage) == 0;
+}
+
+/* Verifies a pass's graph, and returns whether to go on. */
+static bool finish_pass(compilation *c, const char *pass, const tn_graph *graph)
+{
+    tn_verify_graph(graph, pass);
+    c->variant->graph = graph;
+    if (stops_at(c, pass))
+        tn_print_graph(&c->text, graph);
+    return !stops_at(c, pass);
+}
+
+static void check_host_work(compilation *c, const tn_plan *plan)
+{
+    for (int i = 0; c->program->device->memory != TENON_MEMORY_HOST && i < plan->all_steps.count; i++) {
+        const tn_step *step = plan->all_steps.items[i];
+        if (step->kind != TN_STEP_HOST)
+            continue;
+        tenon_error error;
+        tn_error(&error, TENON_UNSUPPORTED, "it has no GPU kernel, so its tensors %s",
+                 c->program->strict
+                     ? "would go to the host, which \"strict\" forbids; drop that option, or export "
+                       "the model without this operator"
+                     : "are copied to the host and back at every run");
+        tn_error_at(&error, step->node->origin);
+        if (c->program->strict)
+            tn_raise_error(c->arena, &error);
+        c->variant->warning = tn_format(c->arena, "%s", error.message);
+        return;
+    }
+}
+
+static void plan(compilation *c)
+{
+    tn_device *device = c->program->device;
+    tn_plan *plan =
+        tn_schedule(c->variant->graph, device->target, !(c->program->disabled_passes & TN_PASS_FUSE));
+    plan->forgoes_graphs = c->program->disabled_passes & TN_PASS_GRAPHS;
+    plan->allows_tf32 = c->program->allows_tf32;
+    tn_plan_memory(plan);
+    if (stops_at(c, "plan")) {
+        tn_print_plan(&c->text, plan);
+    } else if (stops_at(c, "kernels")) {
+        device->methods->print_kernels(device, plan, &c->text);
+    } else {
+        check_host_work(c, plan);
+        device->methods->prepare(device, plan, &c->program->weights);
+        c->variant->constants = tn_place_constants(&c->program->weights, plan);
+        c->variant->plan = plan;
+    }
+}
+
+/* The passes that fit a recognised graph to the program's options and its device. */
+static const tn_graph *arrange(const compilation *c)
+{
+    const tenon_program *program = c->program;
+    const tn_target *target = program->device->target;
+    const tn_graph *graph = tn_append_in_place(c->variant->graph, c->variant->growths, program->state_count);
+    if (!(program->disabled_passes & TN_PASS_FUSE)) {
+        graph = tn_chunk_losses(tn_reuse_log_probabilities(graph), target);
+        graph = target->merges_siblings ? tn_merge_siblings(graph) : graph;
+    }
+    return program->rounded_dtype ? tn_lower_precision(graph, program->rounded_dtype) : graph;
+}
+
+static const tn_graph *decompose(const compilation *c, bool simplify)
+{
+    const tn_target *target = c->program->device->target;
+    const tn_graph *graph = tn_decompose(c->variant->graph, target, simplify);
+    return simplify ? tn_precompute_weights(graph, target) : graph;
+}
+
+static void compile(void *argument)
+{
+    compilation *c = argument;
+    const tn_target *target = c->program->device->target;
+    tn_variant *variant = c->variant = TN_NEW(c->arena, tn_variant, 1);
+    variant->arena = c->arena;
+    variant->sizes = tn_sizes_create(c->arena);
+    variant->inputs = TN_NEW(c->arena, tn_expected_input, c->program->model->graph.input_count);
+    variant->output_count = c->request->output_count;
+    variant->outputs = TN_COPY(c->arena, c->request->outputs, c->request->output_count);
+
+    int state_count = c->program->state_count;
+    variant->growths = TN_NEW(c->arena, tn_growth, state_count);
+    for (int i = 0; i < state_count; i++)
+        variant->growths[i] =
+            (tn_growth){c->program->states[i].input, variant->output_count - state_count + i};
+
+    bool simplify = !(c->program->disabled_passes & TN_PASS_SIMPLIFY);
+    bool recognise = !(c->program->disabled_passes & TN_PASS_RECOGNISE);
+    variant->lowered = lower_model(c);
+    if (finish_pass(c, "lower", variant->lowered) && target &&
+        finish_pass(c, "simplify", simplify ? tn_simplify(variant->graph) : variant->graph) &&
+        finish_pass(c, "recognise", recognise ? tn_recognise(variant->graph) : variant->graph) &&
+        finish_pass(c, "arrange", arrange(c)) && finish_pass(c, "decompose", decompose(c, simplify)))
+        plan(c);
+}
+
+static void free_arena(tn_arena *arena)
+{
+    tn_arena_free(arena);
+    tn_free(arena);
+}
+
+void tn_variant_free(tn_variant *variant)
+{
+    free_arena(variant->arena);
+}
+
+tenon_status tn_compile_variant(tenon_program *program, const tn_request *request, tn_variant **out_variant,
+                                tenon_error *error)
+{
+    compilation c = {program, request, tn_allocate_zeroed(sizeof(tn_arena))};
+    if (!c.arena)
+        return tn_out_of_memory(error);
+    tenon_status status = tn_try(c.arena, compile, &c, error);
+    if (status == TENON_OK)
+        *out_variant = c.variant;
+    else
+        free_arena(c.arena);
+    return status;
+}
+
+tenon_status tn_show_stage(tenon_program *program, const tn_request *request, const char *stage,
+                           char **out_text, tenon_error *error)
+{
+    static const char *const stages[] = {"lower",     "simplify", "recognise", "arrange",
+                                         "decompose", "plan",     "kernels"};
+    int known_count = program->device->target ? TN_COUNT_OF(stages) : 1, found = 0;
+    while (found < known_count && strcmp(stage, stages[found]) != 0)
+        found++;
+    if (found == known_count) {
+        tn_error(error, TENON_INVALID_ARGUMENT, "there is no stage \"%.100s\" on %s; choose from", stage,
+                 program->device->name);
+        for (int i = 0; i < known_count; i++)
+            tn_error_append(error, "%s %s", i ? "," : "", stages[i]);
+        return TENON_INVALID_ARGUMENT;
+    }
+
+    tn_arena arena = {0};
+    compilation c = {program, request, &arena, .stage = stage, .text = {.arena = &arena}};
+    tenon_status status = tn_try(&arena, compile, &c, error);
+    if (status == TENON_OK) {
+        *out_text = tn_allocate(c.text.length + 1);
+        if (*out_text)
+            memcpy(*out_text, tn_text_string(&c.text), c.text.length + 1);
+        else
+            status = tn_out_of_memory(error);
+    }
+    tn_arena_free(&arena);
+    return status;
+}

@@ -1,0 +1,1 @@
+"""Makes tests.zoo importable by the tests, the examples and the benchmark."""

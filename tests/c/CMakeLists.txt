@@ -1,0 +1,21 @@
+# Each test_*.c is one cmocka program, linked statically so that it can reach the library's insides.
+
+find_path(CMOCKA_INCLUDE_DIR cmocka.h REQUIRED)
+find_library(CMOCKA_LIBRARY cmocka REQUIRED)
+
+file(GLOB test_sources CONFIGURE_DEPENDS test_*.c)
+foreach(source ${test_sources})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_include_directories(${name} SYSTEM PRIVATE ${CMOCKA_INCLUDE_DIR})
+  target_compile_definitions(${name} PRIVATE TENON_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+  target_link_libraries(${name} PRIVATE tenon_static ${CMOCKA_LIBRARY} Threads::Threads m)
+  add_test(NAME ${name} COMMAND ${name})
+endforeach()
+
+# Only this test sees NVIDIA's headers, and it skips itself without them.
+find_path(CUDA_HEADERS cublasLt.h HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda /opt/cuda
+          PATH_SUFFIXES include)
+if(CUDA_HEADERS)
+  target_include_directories(test_cuda_declarations SYSTEM PRIVATE ${CUDA_HEADERS})
+endif()

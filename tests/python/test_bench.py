@@ -1,0 +1,48 @@
+"""The benchmark scripts, on tiny models. Nothing here depends on what they measure."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests import zoo
+
+SCRIPT = [sys.executable, zoo.ROOT / "bench" / "compare.py", "--exporter=dynamo"]
+
+
+@pytest.mark.slow
+def test_prints_a_row_for_each_workload():
+    command = [*SCRIPT, "--turns=1", f"--models={zoo.generate()}"]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    rows = [line.strip("| ").split(" | ") for line in lines if "| dynamo |" in line]
+    models = [row[0].split(",")[0] for row in rows]
+    assert models == ["bert", "llama", "llama", "llama", "llama", "llama_loss", "resnet"]
+    assert all(float(ratio) > 0 for *_, ratio in rows)
+
+
+@pytest.mark.slow
+def test_times_softmax_and_the_loss_with_no_exported_model():
+    command = [*SCRIPT, "--turns=1", "softmax", "cross-entropy"]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    assert [line.split(",")[0] for line in lines[-2:]] == ["| softmax", "| cross-entropy"]
+
+
+@pytest.mark.slow
+def test_the_headline_table_has_every_row(tmp_path):
+    command = [sys.executable, zoo.ROOT / "bench" / "headline.py", "--device=cpu", "--small"]
+    # PyTorch would spend minutes compiling, and it is the script that is under test.
+    output = subprocess.check_output(
+        [*command, f"--folder={tmp_path}"],
+        text=True,
+        env=os.environ | {"TORCH_COMPILE_DISABLE": "1"},
+    )
+    kinds = [line.split()[1].strip(",") for line in output.splitlines() if line.startswith("| ")]
+    assert kinds == ["Work", *["Softmax"] * 6, *["Loss"] * 3, *["Llama"] * 5]
+
+
+def test_names_a_missing_model(tmp_path):
+    command = [*SCRIPT, "bert", f"--models={tmp_path}"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 1
+    assert "lacks bert-dynamo" in result.stderr

@@ -191,7 +191,10 @@ typedef struct tenon_program tenon_program;
  * Options:
  *   "strict"       "true" refuses tensor work on the host when the device is a GPU.
  *   "precision"    "fp32" (the default), "tf32", "bf16" or "fp16": how far the float32 operands of matmuls,
- *                  convolutions and attention may be rounded. Everything else stays float32.
+ *                  convolutions and attention may be rounded. Everything else stays float32, but that a
+ *                  run with gradients rounds their results too.
+ *   "recompute"    What a backward pass computes again instead of keeping it: "cheap" values (the default),
+ * or whole "blocks" of the model, which saves most of the memory and costs a second forward pass.
  *   "state:INPUT"  The name of an output. Each context keeps that output on the device, and gives it to its
  *                  next run as the input INPUT, unless the run feeds that input, as the first one must. It
  *                  changes only in runs that succeed. One that extends its input, as a KV cache does, grows
@@ -230,6 +233,10 @@ TENON_API void tenon_context_free(tenon_context *context);
  * NULL returns to the context's own. Devices without streams ignore it. */
 TENON_API void tenon_context_set_stream(tenon_context *context, void *stream);
 
+/* Chooses the next run's random numbers, as for Dropout. Each run that starts then adds 1 to the seed. The
+ * same seed gives the same numbers on every device. */
+TENON_API void tenon_context_set_seed(tenon_context *context, uint64_t seed);
+
 /* Runs the model, and returns when the outputs are complete.
  *
  * `inputs` are matched by name. They may be on the host or on the program's device, with any strides.
@@ -247,12 +254,33 @@ TENON_API tenon_status tenon_run(tenon_context *context, const tenon_tensor *inp
 /* A warning from the last run, valid until the next one, or NULL. A program gives each warning once. */
 TENON_API const char *tenon_context_warning(const tenon_context *context);
 
+/* ---- Gradients ---- */
+
+/* Runs the model as tenon_run() does, and leaves in the context what tenon_backward() needs, until the
+ * context's next run. `of` names the outputs whose gradients will be given, and `by` the float inputs whose
+ * gradients will be asked for; each list ends with NULL. The elements of the inputs and outputs must stay in
+ * place, unchanged, until the last backward call, and may not overlap. A program with state is refused. */
+TENON_API tenon_status tenon_forward(tenon_context *context, const tenon_tensor *inputs, size_t input_count,
+                                     tenon_tensor *outputs, size_t output_count, const char *const *of,
+                                     const char *const *by, tenon_error *error);
+
+/* Goes on with a forward run, for as long as it takes to complete `input_gradients`. Those are named after
+ * inputs in `by`, and are otherwise like a run's outputs. One that the outputs do not depend on only has its
+ * `dtype` set to TENON_UNDEFINED.
+ *
+ * Gradients may be taken in several calls, each gradient once, and those of the last layers are ready
+ * soonest. The first call, and no other, gives `output_gradients`: for each output in `of`, a tensor with its
+ * name, type and shape, whose elements must last as the inputs' do. A failure ends the run. */
+TENON_API tenon_status tenon_backward(tenon_context *context, const tenon_tensor *output_gradients,
+                                      size_t output_count, tenon_tensor *input_gradients, size_t input_count,
+                                      tenon_error *error);
+
 /* ---- Profiles ---- */
 
 /* One launch of a kernel. Later versions may add fields at the end. */
 typedef struct tenon_event {
     int32_t step;     /* its number in the plan. A step inside a loop has an event for each trip */
-    const char *kind; /* "kernel" for fused loops, or "matmul", "convolution", "attention" or "host" */
+    const char *kind; /* "kernel" for fused loops, or a primitive: "matmul", "attention", "host" and others */
 
     /* The ONNX nodes whose work it does, or a part of it, in the model's order. One with no name goes by that
      * of its first output. */

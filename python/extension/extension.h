@@ -37,10 +37,34 @@ tenon_device *ext_device(PyObject *capsule);
 
 /* ---- program.c ---- */
 
+typedef struct ext_worker {
+    tenon_context *context;
+    struct ext_worker *next;
+} ext_worker;
+
+typedef struct ext_session {
+    tenon_program *program;
+    ext_worker *idle; /* guarded by the GIL; the last one used comes first, since its workspace is warm */
+} ext_session;
+
+/* These give NULL, having raised, if they fail. */
+ext_session *ext_open_session(PyObject *capsule);
+ext_worker *ext_take_worker(ext_session *session);
+
+void ext_give_back_worker(ext_session *session, ext_worker *worker);
+
+/* Passes on a call's warning and its error. Returns false if that raised. */
+bool ext_report(const ext_worker *worker, tenon_status status, const tenon_error *error);
+
 PyObject *ext_compile(PyObject *module, PyObject *arguments);
 PyObject *ext_variant_count(PyObject *module, PyObject *capsule);
 PyObject *ext_run(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 PyObject *ext_inspect(PyObject *module, PyObject *arguments);
+
+/* ---- gradients.c ---- */
+
+PyObject *ext_forward(PyObject *module, PyObject *arguments);
+PyObject *ext_backward(PyObject *module, PyObject *arguments);
 
 /* ---- arrays.c ---- */
 
@@ -77,5 +101,32 @@ ext_outcome ext_lend_dlpack(ext_loan *loan, tenon_tensor *tensor);
 
 /* Takes over an output, even if it fails, and gives a DLPack capsule. */
 PyObject *ext_wrap_as_dlpack(tenon_tensor *tensor, PyObject *before_free);
+
+/* ---- call.c ---- */
+
+/* The tensors of one call, and the Python objects that keep them valid. */
+typedef struct ext_call {
+    size_t input_count, output_count;
+    tenon_tensor *inputs, *outputs;
+    ext_loan *loans;
+    PyObject **output_name_holders;
+} ext_call;
+
+/* Where a run's work and outputs go, from a _tensors.Placement or None. */
+typedef struct ext_placement {
+    void *stream;
+    tenon_memory memory;
+    int as_dlpack;
+    PyObject *before_free;
+} ext_placement;
+
+bool ext_read_placement(PyObject *tuple, ext_placement *place);
+
+/* `names` is a tuple, or NULL. Call ext_free_call() whatever the outcome. */
+ext_outcome ext_prepare_call(ext_call *job, PyObject *feed, PyObject *names, tenon_memory memory);
+void ext_free_call(ext_call *job);
+
+/* Takes over the outputs, and gives a list of them, with None for those that were not made. */
+PyObject *ext_wrap_outputs(ext_call *job, const ext_placement *place);
 
 #endif

@@ -202,6 +202,8 @@ static PyMethodDef functions[] = {
     {"compile", ext_compile, METH_VARARGS, NULL},
     {"variant_count", ext_variant_count, METH_O, NULL},
     {"run", (PyCFunction)(void (*)(void))ext_run, METH_FASTCALL, NULL},
+    {"forward", ext_forward, METH_VARARGS, NULL},
+    {"backward", ext_backward, METH_VARARGS, NULL},
     {"inspect", ext_inspect, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -6,36 +6,18 @@
 /* The frame that called InferenceSession.run. */
 #define CALLER_STACK_LEVEL 3
 
-typedef struct worker {
-    tenon_context *context;
-    struct worker *next;
-} worker;
-
-typedef struct session {
-    tenon_program *program;
-    worker *idle; /* guarded by the GIL; the last one used comes first, since its workspace is warm */
-} session;
-
-/* The tensors of one call, and the Python objects that keep them valid. */
-typedef struct call {
-    size_t input_count, output_count;
-    tenon_tensor *inputs, *outputs;
-    ext_loan *loans;
-    PyObject **output_name_holders;
-} call;
-
 /* ---- Programs ---- */
 
-static session *open_session(PyObject *capsule)
+ext_session *ext_open_session(PyObject *capsule)
 {
     return PyCapsule_GetPointer(capsule, PROGRAM_CAPSULE);
 }
 
 static void free_session(PyObject *capsule)
 {
-    session *self = open_session(capsule);
+    ext_session *self = ext_open_session(capsule);
     while (self->idle) {
-        worker *next = self->idle->next;
+        ext_worker *next = self->idle->next;
         tenon_context_free(self->idle->context);
         PyMem_Free(self->idle);
         self->idle = next;
@@ -70,7 +52,7 @@ PyObject *ext_compile(PyObject *Py_UNUSED(module), PyObject *arguments)
     tenon_option *options = device ? read_options(pairs) : NULL;
     if (!options)
         return NULL;
-    session *self = PyMem_Calloc(1, sizeof *self);
+    ext_session *self = PyMem_Calloc(1, sizeof *self);
     PyObject *capsule = self ? PyCapsule_New(self, PROGRAM_CAPSULE, free_session) : PyErr_NoMemory();
     if (!capsule) {
         PyMem_Free(self);
@@ -91,7 +73,7 @@ PyObject *ext_compile(PyObject *Py_UNUSED(module), PyObject *arguments)
 
 PyObject *ext_variant_count(PyObject *Py_UNUSED(module), PyObject *capsule)
 {
-    session *self = open_session(capsule);
+    ext_session *self = ext_open_session(capsule);
     if (!self)
         return NULL;
     /* Another thread may hold the program's lock while it compiles. */
@@ -101,147 +83,76 @@ PyObject *ext_variant_count(PyObject *Py_UNUSED(module), PyObject *capsule)
     return PyLong_FromSize_t(count);
 }
 
-/* ---- One call's tensors ---- */
-
-static bool allocate_call(call *job, size_t input_count, size_t output_count)
-{
-    size_t bytes = input_count * (sizeof *job->inputs + sizeof *job->loans) +
-                   output_count * (sizeof *job->outputs + sizeof *job->output_name_holders);
-    job->inputs = PyMem_Calloc(1, bytes);
-    if (!job->inputs) {
-        PyErr_NoMemory();
-        return false;
-    }
-    job->input_count = input_count;
-    job->output_count = output_count;
-    job->outputs = job->inputs + input_count;
-    job->loans = (ext_loan *)(job->outputs + output_count);
-    job->output_name_holders = (PyObject **)(job->loans + input_count);
-    return true;
-}
-
-static void free_call(call *job)
-{
-    for (size_t i = 0; i < job->input_count; i++) {
-        PyBuffer_Release(&job->loans[i].buffer);
-        Py_XDECREF(job->loans[i].value);
-        Py_XDECREF(job->loans[i].name_holder);
-    }
-    for (size_t i = 0; i < job->output_count; i++) {
-        tenon_tensor_free(&job->outputs[i]);
-        Py_XDECREF(job->output_name_holders[i]);
-    }
-    PyMem_Free(job->inputs);
-}
-
-static ext_outcome borrow_inputs(call *job, PyObject *feed)
-{
-    Py_ssize_t position = 0;
-    PyObject *name, *value;
-    for (size_t i = 0; i < job->input_count; i++) {
-        if (!PyDict_Next(feed, &position, &name, &value))
-            return EXT_NEEDS_CONVERSION; /* it has shrunk meanwhile, and conversion makes a copy */
-        ext_loan *loan = &job->loans[i];
-        tenon_tensor *tensor = &job->inputs[i];
-        loan->value = Py_NewRef(value);
-        if (!(tensor->name = ext_name_bytes(name, &loan->name_holder)))
-            return EXT_RAISED;
-        ext_outcome outcome =
-            PyCapsule_CheckExact(value) ? ext_lend_dlpack(loan, tensor) : ext_lend_array(loan, tensor);
-        if (outcome != EXT_LENT)
-            return outcome;
-    }
-    return EXT_LENT;
-}
-
-/* `names` is a tuple. Call free_call() whatever the outcome. */
-static ext_outcome prepare_call(call *job, PyObject *feed, PyObject *names, tenon_memory memory)
-{
-    if (!PyDict_CheckExact(feed))
-        return EXT_NEEDS_CONVERSION;
-    Py_ssize_t output_count = names ? PyTuple_Size(names) : 0;
-    if (output_count < 0 || !allocate_call(job, (size_t)PyDict_Size(feed), (size_t)output_count))
-        return EXT_RAISED;
-    for (Py_ssize_t i = 0; i < output_count; i++) {
-        job->outputs[i].memory = memory;
-        if (!(job->outputs[i].name = ext_name_bytes(PyTuple_GetItem(names, i), &job->output_name_holders[i])))
-            return EXT_RAISED;
-    }
-    return borrow_inputs(job, feed);
-}
-
 /* ---- Running ---- */
 
-static bool run_call(session *self, call *job, void *stream)
+ext_worker *ext_take_worker(ext_session *self)
 {
-    worker *taken = self->idle ? self->idle : PyMem_Calloc(1, sizeof *taken);
-    if (!taken) {
-        PyErr_NoMemory();
-        return false;
-    }
+    ext_worker *taken = self->idle ? self->idle : PyMem_Calloc(1, sizeof *taken);
+    if (!taken)
+        return (ext_worker *)PyErr_NoMemory();
     self->idle = taken->next;
-
+    if (taken->context)
+        return taken;
     tenon_error error;
     PyThreadState *thread = PyEval_SaveThread();
-    tenon_status status =
-        taken->context ? TENON_OK : tenon_context_create(self->program, &taken->context, &error);
-    if (status == TENON_OK) {
-        tenon_context_set_stream(taken->context, stream);
-        status =
-            tenon_run(taken->context, job->inputs, job->input_count, job->outputs, job->output_count, &error);
-    }
+    tenon_status status = tenon_context_create(self->program, &taken->context, &error);
     PyEval_RestoreThread(thread);
-
-    const char *warning = taken->context ? tenon_context_warning(taken->context) : NULL;
-    bool warning_raised =
-        warning && PyErr_WarnFormat(PyExc_RuntimeWarning, CALLER_STACK_LEVEL, "%s", warning) != 0;
-    taken->next = self->idle;
-    self->idle = taken;
-    if (status != TENON_OK && !warning_raised)
-        ext_raise_error(&error);
-    return status == TENON_OK && !warning_raised;
+    if (status == TENON_OK)
+        return taken;
+    PyMem_Free(taken);
+    return ext_raise_error(&error);
 }
 
-/* Where a run's work and outputs go: the fields of _tensors.Placement. */
-typedef struct placement {
-    unsigned long long stream;
-    int as_dlpack, on_gpu;
-    PyObject *before_free;
-} placement;
-
-static PyObject *wrap_outputs(call *job, const placement *place)
+void ext_give_back_worker(ext_session *self, ext_worker *worker)
 {
-    PyObject *results = PyList_New((Py_ssize_t)job->output_count);
-    for (size_t i = 0; results && i < job->output_count; i++) {
-        PyObject *result = place->as_dlpack ? ext_wrap_as_dlpack(&job->outputs[i], place->before_free)
-                                            : ext_wrap_as_array(&job->outputs[i]);
-        if (!result || PyList_SetItem(results, (Py_ssize_t)i, result) != 0)
-            Py_CLEAR(results);
-    }
-    return results;
+    worker->next = self->idle;
+    self->idle = worker;
+}
+
+bool ext_report(const ext_worker *worker, tenon_status status, const tenon_error *error)
+{
+    const char *warning = tenon_context_warning(worker->context);
+    if (warning && PyErr_WarnFormat(PyExc_RuntimeWarning, CALLER_STACK_LEVEL, "%s", warning) != 0)
+        return false;
+    if (status != TENON_OK)
+        ext_raise_error(error);
+    return status == TENON_OK;
+}
+
+static bool run_call(ext_session *self, ext_call *job, void *stream)
+{
+    ext_worker *worker = ext_take_worker(self);
+    if (!worker)
+        return false;
+    tenon_error error;
+    tenon_context_set_stream(worker->context, stream);
+    PyThreadState *thread = PyEval_SaveThread();
+    tenon_status status =
+        tenon_run(worker->context, job->inputs, job->input_count, job->outputs, job->output_count, &error);
+    PyEval_RestoreThread(thread);
+    bool succeeded = ext_report(worker, status, &error);
+    ext_give_back_worker(self, worker);
+    return succeeded;
 }
 
 PyObject *ext_run(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
 {
     if (count != 4)
         return ext_raise(TENON_INTERNAL_ERROR, "run takes a program, output names, a feed and a placement");
-    session *self = open_session(arguments[0]);
-    placement place = {.before_free = Py_None};
-    if (!self ||
-        (arguments[3] != Py_None && !PyArg_ParseTuple(arguments[3], "KppO", &place.stream, &place.as_dlpack,
-                                                      &place.on_gpu, &place.before_free)))
+    ext_session *self = ext_open_session(arguments[0]);
+    ext_placement place;
+    if (!self || !ext_read_placement(arguments[3], &place))
         return NULL;
-    call job = {0};
-    tenon_memory memory = place.as_dlpack && place.on_gpu ? TENON_MEMORY_CUDA : TENON_MEMORY_HOST;
-    ext_outcome outcome = prepare_call(&job, arguments[2], arguments[1], memory);
+    ext_call job = {0};
+    ext_outcome outcome = ext_prepare_call(&job, arguments[2], arguments[1], place.memory);
     PyObject *results = outcome == EXT_NEEDS_CONVERSION ? Py_NewRef(Py_None) : NULL;
-    if (outcome == EXT_LENT && run_call(self, &job, (void *)(uintptr_t)place.stream))
-        results = wrap_outputs(&job, &place);
-    free_call(&job);
+    if (outcome == EXT_LENT && run_call(self, &job, place.stream))
+        results = ext_wrap_outputs(&job, &place);
+    ext_free_call(&job);
     return results;
 }
 
-static PyObject *inspect_call(session *self, const call *job, const char *stage)
+static PyObject *inspect_call(ext_session *self, const ext_call *job, const char *stage)
 {
     char *text;
     tenon_error error;
@@ -260,13 +171,13 @@ PyObject *ext_inspect(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     PyObject *capsule, *feed;
     const char *stage;
-    session *self =
-        PyArg_ParseTuple(arguments, "OsO", &capsule, &stage, &feed) ? open_session(capsule) : NULL;
+    ext_session *self =
+        PyArg_ParseTuple(arguments, "OsO", &capsule, &stage, &feed) ? ext_open_session(capsule) : NULL;
     if (!self)
         return NULL;
-    call job = {0};
-    ext_outcome outcome = prepare_call(&job, feed, NULL, TENON_MEMORY_HOST);
+    ext_call job = {0};
+    ext_outcome outcome = ext_prepare_call(&job, feed, NULL, TENON_MEMORY_HOST);
     PyObject *result = outcome == EXT_LENT ? inspect_call(self, &job, stage) : NULL;
-    free_call(&job);
+    ext_free_call(&job);
     return outcome == EXT_NEEDS_CONVERSION ? Py_NewRef(Py_None) : result;
 }

@@ -6,6 +6,8 @@ from typing import Any, NewType
 _Model = NewType("_Model", object)
 _Device = NewType("_Device", object)
 _Program = NewType("_Program", object)
+_Tape = NewType("_Tape", object)
+_Placement = tuple[int, bool, bool, Callable[[], object] | None]
 
 VERSION: str
 INPUT: int
@@ -31,7 +33,7 @@ def run(
     program: _Program,
     output_names: tuple[str, ...],
     feed: object,
-    placement: tuple[int, bool, bool, Callable[[], object] | None] | None,
+    placement: _Placement | None,
     /,
 ) -> list[Any] | None:
     """Gives None, having done nothing, unless `feed` is a dict that Tenon can read as it lies.
@@ -39,6 +41,23 @@ def run(
     That means DLPack capsules, and NumPy arrays of its types, in native byte order, whose strides
     are whole elements.
     """
+
+def forward(
+    program: _Program,
+    output_names: tuple[str, ...],
+    feed: dict[str, object],
+    placement: _Placement,
+    of: tuple[bytes, ...],
+    by: tuple[bytes, ...],
+    seed: int,
+    /,
+) -> tuple[list[Any], _Tape]:
+    """The tape holds a context and the feed until it dies. The caller must keep the outputs."""
+
+def backward(
+    tape: _Tape, input_names: tuple[str, ...], seeds: dict[str, object], placement: _Placement, /
+) -> list[Any]:
+    """Gives None for an input that has no gradient."""
 
 def inspect(program: _Program, stage: str, feed: object, /) -> str | None:
     """Takes `feed` as `run` does."""

@@ -102,3 +102,11 @@ void tenon_tensor_free(tenon_tensor *tensor)
     tn_free(owner);
     *tensor = (tenon_tensor){0};
 }
+
+bool tn_has_type_and_shape(const tenon_tensor *tensor, const tenon_tensor *like)
+{
+    bool same = tensor->dtype == like->dtype && tensor->rank == like->rank;
+    for (int axis = 0; same && axis < like->rank; axis++)
+        same = tensor->shape[axis] == like->shape[axis];
+    return same;
+}

@@ -32,4 +32,7 @@ const char *tn_format_shape(tn_shape_text *text, int rank, const int64_t *shape)
 tenon_status tn_tensor_adopt(tenon_tensor *tensor, void (*release)(void *holder), void *holder,
                              tenon_error *error);
 
+/* Whether two tensors have one type and one shape. */
+bool tn_has_type_and_shape(const tenon_tensor *tensor, const tenon_tensor *like);
+
 #endif

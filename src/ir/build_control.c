@@ -1,6 +1,7 @@
 /* Builders of regions, and of the primitives that own them. */
 #include "base/tensor.h"
 #include "ir/builder.h"
+#include "ir/random.h"
 
 tn_region *tn_open_region(tn_builder *b)
 {
@@ -58,12 +59,14 @@ static void build_branch(branch *self)
 {
     tn_builder *b = self->b;
     const tn_origin *origin = b->origin;
+    tn_size random_key = b->random_key;
     tenon_status mismatch_status = b->mismatch_status;
     b->mismatch_status = TENON_INVALID_ARGUMENT;
     self->region = tn_open_region(b);
     tenon_status status = tn_try(b->arena, call_branch_builder, self, &self->misfit);
     b->mismatch_status = mismatch_status;
     b->origin = origin;
+    b->random_key = random_key;
     if (status != TENON_OK && status != TENON_INVALID_ARGUMENT)
         tn_raise_error(b->arena, &self->misfit);
     while (b->region != self->region->parent)
@@ -85,7 +88,7 @@ static void make_branch_fail(tn_builder *b, branch *failing, const branch *other
         tn_shape shape = tn_shape_of(other->results[i]);
         for (int axis = 0; axis < shape.rank; axis++)
             shape.dims[axis] = shape.dims[axis]->from_data ? b->sizes->zero : shape.dims[axis];
-        failing->results[i] = tn_broadcast_to(b, tn_integer(b, other->results[i]->dtype, 0), &shape);
+        failing->results[i] = tn_zeros(b, other->results[i]->dtype, &shape);
     }
     tn_close_region(b, NULL, 0);
 }
@@ -105,11 +108,7 @@ static tn_shape join_shapes(tn_builder *b, const branch *branches, int index)
         shape.dims[axis] = new_extent(b, "branch");
         for (int i = 0; i < 2; i++) {
             reopen_region(b, branches[i].region);
-            tn_size pair[] = {shape.dims[axis], branches[i].results[index]->dims[axis]};
-            tn_node bind = tn_sketch(TN_BIND, TENON_UNDEFINED, 0, NULL, NULL, 0);
-            bind.sizes = pair;
-            bind.size_count = 2;
-            tn_add_node(b, &bind);
+            tn_bind_size(b, shape.dims[axis], branches[i].results[index]->dims[axis]);
             tn_close_region(b, NULL, 0);
         }
     }
@@ -156,6 +155,16 @@ void tn_if(tn_builder *b, tn_value condition, tn_branch_builder *build, void *cl
 
 /* ---- Loop ---- */
 
+/* What each trip adds to the random key: enough to change both its halves, and not the same in nested loops.
+ */
+static int64_t key_step(const tn_builder *b)
+{
+    uint32_t depth = 0;
+    for (const tn_region *region = b->region; region->parent; region = region->parent)
+        depth++;
+    return ((int64_t)1 << 32) + tn_mix_bits(depth);
+}
+
 static tn_shape stack_shape(tn_builder *b, tn_value slice, tn_size trip_count, tn_size trip)
 {
     tn_shape shape = {1, {trip_count}};
@@ -173,7 +182,7 @@ void tn_loop(tn_builder *b, tn_size trip_count, const tn_value *initial, int car
 {
     int result_count = carried_count + stacked_count;
     tn_value *carried = TN_NEW(b->arena, tn_value, carried_count),
-             *next = TN_NEW(b->arena, tn_value, result_count);
+             *next = TN_NEW(b->arena, tn_value, result_count + carried_count);
     tn_size sizes[] = {trip_count, new_extent(b, "trip")};
     tn_node sketch = tn_sketch(TN_LOOP, TENON_UNDEFINED, 0, NULL, initial, carried_count);
     sketch.sizes = sizes;
@@ -183,9 +192,13 @@ void tn_loop(tn_builder *b, tn_size trip_count, const tn_value *initial, int car
         tn_node parameter =
             tn_sketch(TN_PARAMETER, initial[i]->dtype, initial[i]->rank, initial[i]->dims, NULL, 0);
         parameter.attributes.index = i;
-        carried[i] = tn_add_node(b, &parameter);
+        next[result_count + i] = carried[i] = tn_add_node(b, &parameter);
     }
+    tn_size outer_key = b->random_key;
+    if (outer_key)
+        b->random_key = tn_size_add(b->sizes, outer_key, tn_size_times(b->sizes, sizes[1], key_step(b)));
     body(b, closure, sizes[1], carried, next);
+    b->random_key = outer_key;
     for (int i = 0; i < carried_count; i++) {
         if (next[i]->dtype != initial[i]->dtype)
             tn_fail(b, TENON_INVALID_MODEL, "a value enters the loop as %s, and comes round as %s",
@@ -193,7 +206,7 @@ void tn_loop(tn_builder *b, tn_size trip_count, const tn_value *initial, int car
         tn_shape shape = tn_shape_of(initial[i]);
         next[i] = tn_require_shape(b, next[i], &shape, "a value that a loop carries must keep its shape");
     }
-    tn_close_region(b, next, result_count);
+    tn_close_region(b, next, result_count + carried_count);
 
     tn_value control = tn_add_node(b, &sketch);
     for (int i = 0; i < result_count; i++) {
@@ -201,4 +214,13 @@ void tn_loop(tn_builder *b, tn_size trip_count, const tn_value *initial, int car
             i < carried_count ? tn_shape_of(initial[i]) : stack_shape(b, next[i], trip_count, sizes[1]);
         results[i] = result_of(b, control, i, next[i]->dtype, &shape);
     }
+}
+
+tn_value tn_loop_history(tn_builder *b, tn_value loop, int carried)
+{
+    int index = loop->attributes.regions[0]->results.count - loop->input_count + carried;
+    tn_shape shape = {1, {loop->sizes[0]}};
+    for (int axis = 0; axis < loop->inputs[carried]->rank; axis++)
+        tn_append_dim(b, &shape, loop->inputs[carried]->dims[axis]);
+    return result_of(b, loop, index, loop->inputs[carried]->dtype, &shape);
 }

@@ -1,7 +1,6 @@
 /* Builders of the primitives that compute. */
-#include <inttypes.h>
-
 #include "ir/builder.h"
+#include "ir/random.h"
 
 static void require_same_dtype(tn_builder *b, tn_value x, tn_value y)
 {
@@ -84,6 +83,36 @@ tn_value tn_widen(tn_builder *b, tn_value x)
     return tn_cast(b, x, tn_compute_dtype(x->dtype));
 }
 
+/* ---- Random numbers ---- */
+
+tn_size tn_random_key(tn_builder *b, const char *name)
+{
+    return tn_size_plus(b->sizes, b->random_key, tn_random_key_part(tn_hash(name, strlen(name))));
+}
+
+tn_value tn_random_uniform(tn_builder *b, const tn_shape *shape, tn_size key)
+{
+    tn_size count = tn_size_product(b->sizes, shape->dims, shape->rank);
+    tn_node counting = tn_sketch(TN_IOTA, TN_I64, 1, &count, NULL, 0);
+    tn_value operands[2] = {tn_reshape_unchecked(b, tn_add_node(b, &counting), shape)};
+    operands[1] = tn_size_scalar(b, key);
+    return elementwise(b, TN_RANDOM, TN_F32, operands, 2);
+}
+
+tn_value tn_dropout_mask(tn_builder *b, const tn_shape *shape, double ratio, tn_size key)
+{
+    tn_value numbers = tn_random_uniform(b, shape, key);
+    return tn_binary(b, TN_LESS_EQUAL, tn_real(b, TN_F32, ratio), numbers);
+}
+
+tn_value tn_drop_out(tn_builder *b, tn_value x, double ratio, tn_size key)
+{
+    tn_shape shape = tn_shape_of(x);
+    tn_value kept = tn_dropout_mask(b, &shape, ratio, key);
+    tn_value scaled = tn_binary_scalar(b, TN_MUL, tn_widen(b, x), ratio < 1 ? 1 / (1 - ratio) : 0);
+    return tn_cast(b, tn_select(b, kept, scaled, tn_real(b, scaled->dtype, 0)), x->dtype);
+}
+
 /* ---- Along axes ---- */
 
 tn_value tn_reduce(tn_builder *b, tn_function function, tn_value x, tn_axes axes)
@@ -127,6 +156,12 @@ tn_value tn_softmax(tn_builder *b, tn_value x, tn_axes axes)
     return tn_add_node(b, &sketch);
 }
 
+tn_value tn_softmax_gradient(tn_builder *b, tn_value result, tn_value gradient, tn_axes axes)
+{
+    tn_value expected = tn_reduce(b, TN_ADD, tn_binary(b, TN_MUL, gradient, result), axes);
+    return tn_binary(b, TN_MUL, result, tn_binary(b, TN_SUB, gradient, expected));
+}
+
 tn_value tn_log_softmax(tn_builder *b, tn_value x, tn_axes axes)
 {
     tn_node sketch = composite(b, TN_LOG_SOFTMAX, &x);
@@ -141,6 +176,13 @@ tn_value tn_normalize(tn_builder *b, tn_value x, tn_axes axes, double epsilon, b
     sketch.attributes.normalize.axes = axes;
     sketch.attributes.normalize.centered = centered;
     return tn_add_node(b, &sketch);
+}
+
+tn_value tn_inverse_spread(tn_builder *b, tn_value x, tn_axes axes, double epsilon)
+{
+    tn_value power = tn_mean(b, tn_binary(b, TN_MUL, x, x), axes);
+    tn_value spread = tn_unary(b, TN_SQRT, tn_binary_scalar(b, TN_ADD, power, epsilon));
+    return tn_binary(b, TN_DIV, tn_real(b, x->dtype, 1), spread);
 }
 
 tn_value tn_cross_entropy(tn_builder *b, tn_value scores, tn_value labels, int axis)
@@ -179,7 +221,7 @@ static tn_value multiply_matrices(tn_builder *b, tn_value left, tn_value right, 
     tn_append_dim(b, &shape, left->dims[left->rank - 2]);
     tn_append_dim(b, &shape, right->dims[right->rank - 1]);
     if (tn_size_is(b->sizes, inner, 0))
-        return filled(b, dtype, (tn_scalar){0}, &shape);
+        return tn_zeros(b, dtype, &shape);
 
     /* With one matrix on the right, as in a linear layer, the batch is only more rows. */
     if (right->rank == 2 && left->rank > 2) {
@@ -215,85 +257,6 @@ tn_value tn_matmul(tn_builder *b, tn_value left, tn_value right)
 tn_value tn_matmul_wide(tn_builder *b, tn_value left, tn_value right)
 {
     return matmul(b, left, right, tn_compute_dtype(left->dtype));
-}
-
-static int32_t checked_step(tn_builder *b, int64_t step)
-{
-    if (step < 1 || step > INT32_MAX)
-        tn_fail(b, TENON_INVALID_MODEL, "a stride or dilation of %" PRId64 " is out of range", step);
-    return (int32_t)step;
-}
-
-tn_value tn_convolve(tn_builder *b, tn_value x, tn_value filter, int64_t groups, const int64_t *strides,
-                     const int64_t *dilations, const tn_size *pad_before, const tn_size *pad_after)
-{
-    tn_sizes *s = b->sizes;
-    require_same_dtype(b, x, filter);
-    require_float(b, x);
-    int spatial = x->rank - 2;
-    if (spatial < 1 || filter->rank != x->rank || groups < 1 || groups > INT32_MAX)
-        tn_fail(b, TENON_INVALID_MODEL, "%s cannot be convolved with %s in %" PRId64 " groups",
-                tn_describe(b, x), tn_describe(b, filter), groups);
-    /* Decomposed, it needs the batch, groups, two axes of channels, the positions and the taps. */
-    if (4 + 2 * spatial > TN_MAX_RANK)
-        tn_fail(b, TENON_UNSUPPORTED, "a convolution may have at most %d spatial axes", TN_MAX_RANK / 2 - 2);
-    x = tn_require_dim(b, x, 1, tn_size_times(s, filter->dims[1], groups),
-                       "the input must have the filter's channels times the groups");
-    tn_size per_group = tn_size_floor_divide(s, filter->dims[0], tn_size_constant(s, groups));
-    tn_require_equal(b, tn_size_times(s, per_group, groups), filter->dims[0],
-                     "the groups must divide the filters");
-
-    tn_shape shape = {x->rank, {x->dims[0], filter->dims[0]}};
-    tn_size padding[TN_MAX_RANK];
-    tn_value inputs[] = {x, filter};
-    tn_node sketch = tn_sketch(TN_CONVOLUTION, x->dtype, shape.rank, shape.dims, inputs, 2);
-    sketch.attributes.convolution.groups = groups;
-    sketch.sizes = padding;
-    sketch.size_count = 2 * spatial;
-    for (int i = 0; i < spatial; i++) {
-        sketch.attributes.convolution.strides[i] = checked_step(b, strides[i]);
-        sketch.attributes.convolution.dilations[i] = checked_step(b, dilations[i]);
-        padding[i] = pad_before[i];
-        padding[spatial + i] = pad_after[i];
-        tn_require_at_most(b, s->zero, tn_size_min(s, pad_before[i], pad_after[i]),
-                           "padding must not be negative");
-        tn_require_at_most(b, s->one, filter->dims[2 + i], "the filter must not be empty");
-        tn_size padded = tn_size_add(s, x->dims[2 + i], tn_size_add(s, pad_before[i], pad_after[i]));
-        tn_size reach =
-            tn_size_plus(s, tn_size_times(s, filter->dims[2 + i], dilations[i]), 1 - dilations[i]);
-        tn_require_at_most(b, reach, padded, "the filter must fit inside the padded input");
-        tn_size slack = tn_size_subtract(s, padded, reach);
-        shape.dims[2 + i] =
-            tn_size_plus(s, tn_size_floor_divide(s, slack, tn_size_constant(s, strides[i])), 1);
-    }
-    return tn_size_is(s, x->dims[1], 0) ? filled(b, x->dtype, (tn_scalar){0}, &shape)
-                                        : tn_add_node(b, &sketch);
-}
-
-tn_value tn_attend(tn_builder *b, tn_value q, tn_value k, tn_value v, tn_value bias, double scale,
-                   bool nan_weights_are_zero)
-{
-    require_float(b, q);
-    require_same_dtype(b, q, k);
-    require_same_dtype(b, q, v);
-    if (q->rank != 4 || k->rank != 4 || v->rank != 4)
-        tn_fail(b, TENON_INVALID_MODEL, "attention takes queries, keys and values of 4 axes");
-    tn_size batch = q->dims[0], heads = q->dims[1], queries = q->dims[2], keys = k->dims[2];
-    tn_value inputs[4] = {q};
-    inputs[1] = tn_require_shape(b, k, &(tn_shape){4, {batch, heads, keys, q->dims[3]}},
-                                 "the keys must fit the queries");
-    inputs[2] = tn_require_shape(b, v, &(tn_shape){4, {batch, heads, keys, v->dims[3]}},
-                                 "the values must fit the keys");
-    if (bias) {
-        require_float(b, bias);
-        inputs[3] = tn_broadcast_to(b, bias, &(tn_shape){4, {batch, heads, queries, keys}});
-    }
-    tn_shape shape = {4, {batch, queries, heads, v->dims[3]}};
-    tn_node sketch = tn_sketch(TN_ATTENTION, q->dtype, 4, shape.dims, inputs, bias ? 4 : 3);
-    sketch.attributes.attention.scale = scale;
-    sketch.attributes.attention.nan_weights_are_zero = nan_weights_are_zero;
-    return tn_size_is(b->sizes, keys, 0) ? filled(b, q->dtype, (tn_scalar){0}, &shape)
-                                         : tn_add_node(b, &sketch);
 }
 
 tn_value tn_host(tn_builder *b, const char *name, tn_host_function *function, const tn_value *operands,

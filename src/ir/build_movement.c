@@ -168,12 +168,9 @@ static tn_size broadcast_sizes(tn_sizes *s, tn_size first, tn_size second)
 static tn_size name_size(tn_builder *b, tn_size size)
 {
     const char *name = tn_format(b->arena, "broadcast#%d", b->sizes->all.count);
-    tn_size pair[] = {tn_size_data_symbol(b->sizes, name, 0, TN_MAX_ELEMENTS), size};
-    tn_node bind = tn_sketch(TN_BIND, TENON_UNDEFINED, 0, NULL, NULL, 0);
-    bind.sizes = pair;
-    bind.size_count = 2;
-    tn_add_node(b, &bind);
-    return pair[0];
+    tn_size symbol = tn_size_data_symbol(b->sizes, name, 0, TN_MAX_ELEMENTS);
+    tn_bind_size(b, symbol, size);
+    return symbol;
 }
 
 tn_shape tn_broadcast_shapes(tn_builder *b, const tn_shape *first, const tn_shape *second)

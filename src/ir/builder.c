@@ -72,10 +72,17 @@ static void add_sizes_to_key(tn_builder *b, const tn_size *sizes, int count)
         tn_add_to_key(b->arena, &b->key, &tn_size_resolve(b->sizes, sizes[i])->id, sizeof(int));
 }
 
+/* A source, or a result of an if or a loop, is one thing whichever pass asks for it. */
+static bool belongs_to_backward(const tn_builder *b, tn_value node)
+{
+    return b->in_backward && node->input_count > 0 && node->primitive != TN_RESULT;
+}
+
 /* Writes into b->key all that makes the node what it is. */
 static void make_key(tn_builder *b, tn_value node)
 {
-    int header[] = {node->primitive, node->dtype, node->rank, node->input_count, node->size_count};
+    int header[] = {node->primitive,   node->dtype,      node->rank,
+                    node->input_count, node->size_count, belongs_to_backward(b, node)};
     b->key.count = 0;
     tn_add_to_key(b->arena, &b->key, header, sizeof header);
     add_sizes_to_key(b, node->dims, node->rank);
@@ -131,6 +138,7 @@ static tn_value append_node(tn_builder *b, const tn_node *sketch)
     node->inputs = tn_arena_copy(b->arena, sketch->inputs, (size_t)sketch->input_count, sizeof(tn_value));
     node->region = b->region;
     node->origin = b->origin;
+    node->in_backward = belongs_to_backward(b, sketch);
     TN_PUSH(b->arena, &b->graph->nodes, node);
     TN_PUSH(b->arena, &b->region->nodes, node);
     return node;
@@ -202,6 +210,15 @@ void tn_require_equal(tn_builder *b, tn_size left, tn_size right, const char *de
 void tn_require_at_most(tn_builder *b, tn_size left, tn_size right, const char *demand)
 {
     require(b, TN_MUST_BE_AT_MOST, left, right, demand);
+}
+
+void tn_bind_size(tn_builder *b, tn_size symbol, tn_size size)
+{
+    tn_size pair[] = {symbol, size};
+    tn_node bind = tn_sketch(TN_BIND, TENON_UNDEFINED, 0, NULL, NULL, 0);
+    bind.sizes = pair;
+    bind.size_count = 2;
+    tn_add_node(b, &bind);
 }
 
 tn_value tn_require_shape(tn_builder *b, tn_value x, const tn_shape *shape, const char *demand)
@@ -276,6 +293,11 @@ tn_value tn_real(tn_builder *b, tn_dtype dtype, double value)
 tn_value tn_integer(tn_builder *b, tn_dtype dtype, int64_t value)
 {
     return tn_scalar_constant(b, dtype, tn_scalar_cast((tn_scalar){.integer = value}, TN_I64, dtype));
+}
+
+tn_value tn_zeros(tn_builder *b, tn_dtype dtype, const tn_shape *shape)
+{
+    return tn_broadcast_to(b, tn_integer(b, dtype, 0), shape);
 }
 
 static tn_value add_sizes(tn_builder *b, int rank, const tn_size *sizes, int count)

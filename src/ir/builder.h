@@ -23,6 +23,8 @@ struct tn_builder {
     tn_graph *graph;
     tn_region *region;       /* where new nodes go */
     const tn_origin *origin; /* what new nodes and errors name */
+    bool in_backward;        /* see tn_node */
+    tn_size random_key;      /* differs from run to run, and from trip to trip; NULL after lowering */
     tn_map shared_nodes;
     tn_key key;
     int64_t fold_limit; /* the most elements in a folded result */
@@ -54,6 +56,9 @@ void tn_require_at_most(tn_builder *b, tn_size left, tn_size right, const char *
 tn_value tn_require_shape(tn_builder *b, tn_value x, const tn_shape *shape, const char *demand);
 tn_value tn_require_dim(tn_builder *b, tn_value x, int axis, tn_size size, const char *demand);
 
+/* Has the run give a symbol the value of `size`, at this point. */
+void tn_bind_size(tn_builder *b, tn_size symbol, tn_size size);
+
 /* As in "float32[batch = 2, 96]". */
 const char *tn_describe(tn_builder *b, tn_value x);
 
@@ -73,6 +78,8 @@ tn_value tn_weight(tn_builder *b, tn_dtype dtype, int rank, const int64_t *shape
 tn_value tn_real(tn_builder *b, tn_dtype dtype, double value);
 tn_value tn_integer(tn_builder *b, tn_dtype dtype, int64_t value);
 tn_value tn_scalar_constant(tn_builder *b, tn_dtype dtype, tn_scalar value);
+
+tn_value tn_zeros(tn_builder *b, tn_dtype dtype, const tn_shape *shape);
 
 /* int64 tensors of sizes: a scalar, and a list of at most TN_SMALL_COUNT. */
 tn_value tn_size_scalar(tn_builder *b, tn_size size);
@@ -104,6 +111,19 @@ tn_value tn_binary_scalar(tn_builder *b, tn_function function, tn_value x, doubl
 
 /* Casts 16-bit floats to float32, and leaves other types alone. */
 tn_value tn_widen(tn_builder *b, tn_value x);
+
+/* ---- Random numbers ---- */
+
+/* The key for the draws of one node, which `name` tells from all others. */
+tn_size tn_random_key(tn_builder *b, const char *name);
+
+/* float32 from 0 up to 1, each counted by its place in row-major order. */
+tn_value tn_random_uniform(tn_builder *b, const tn_shape *shape, tn_size key);
+
+/* Whether each element's random number is at least `ratio` as a float32; and `x` with those elements divided
+ * by 1 - ratio, and the others 0. */
+tn_value tn_dropout_mask(tn_builder *b, const tn_shape *shape, double ratio, tn_size key);
+tn_value tn_drop_out(tn_builder *b, tn_value x, double ratio, tn_size key);
 
 /* ---- Moving data. Axes are counted from 0 and must exist. ---- */
 
@@ -148,6 +168,10 @@ tn_value tn_gather(tn_builder *b, tn_value data, const int *follows, const tn_va
 tn_value tn_take(tn_builder *b, tn_value data, tn_value indices, int axis);
 tn_value tn_take_along_axis(tn_builder *b, tn_value data, tn_value indices, int axis, bool wraps);
 
+/* The reverse of tn_gather(), with `updates` in the place of its result: see TN_SCATTER. */
+tn_value tn_scatter(tn_builder *b, tn_function function, tn_value base, const int *follows,
+                    const tn_value *indices, tn_value updates, bool wraps);
+
 /* ---- Reductions, which keep their axes with size 1, and heavy and composite primitives ---- */
 
 tn_value tn_reduce(tn_builder *b, tn_function function, tn_value x, tn_axes axes);
@@ -162,17 +186,58 @@ tn_value tn_matmul_wide(tn_builder *b, tn_value left, tn_value right);
 tn_value tn_convolve(tn_builder *b, tn_value x, tn_value filter, int64_t groups, const int64_t *strides,
                      const int64_t *dilations, const tn_size *pad_before, const tn_size *pad_after);
 
-/* See TN_ATTENTION. `bias` may be NULL, and is broadcast. */
-tn_value tn_attend(tn_builder *b, tn_value q, tn_value k, tn_value v, tn_value bias, double scale,
-                   bool nan_weights_are_zero);
+/* The input of a convolution like `node`, as the windows [n, groups, c / groups, out..., kernel...]; and as
+ * the matrices [n, groups, c / groups · kernel..., out...], which its filter multiplies. */
+tn_value tn_convolution_windows(tn_builder *b, tn_value node, tn_value x);
+tn_value tn_convolution_columns(tn_builder *b, tn_value node, tn_value x);
 
 tn_value tn_softmax(tn_builder *b, tn_value x, tn_axes axes);
 tn_value tn_log_softmax(tn_builder *b, tn_value x, tn_axes axes);
 tn_value tn_cross_entropy(tn_builder *b, tn_value scores, tn_value labels, int axis);
 tn_value tn_normalize(tn_builder *b, tn_value x, tn_axes axes, double epsilon, bool centered);
 
+/* 1 / sqrt(mean(x²) + epsilon), by which a norm multiplies x. */
+tn_value tn_inverse_spread(tn_builder *b, tn_value x, tn_axes axes, double epsilon);
+
+/* The gradient of a softmax's input, from its result and that result's gradient. */
+tn_value tn_softmax_gradient(tn_builder *b, tn_value result, tn_value gradient, tn_axes axes);
+
 tn_value tn_host(tn_builder *b, const char *name, tn_host_function *function, const tn_value *operands,
                  int operand_count, tn_dtype dtype, const tn_shape *shape);
+
+/* ---- Attention: see TN_ATTENTION ---- */
+
+typedef struct tn_attention_operands {
+    tn_value q, k, v;
+    tn_value bias; /* may be NULL */
+    double scale;
+    bool nan_weights_are_zero;
+    double dropout;
+    tn_size dropout_key;
+} tn_attention_operands;
+
+/* Each has the shape of its operand. */
+typedef struct tn_attention_gradients {
+    tn_value of[3];   /* q, k and v */
+    tn_value of_bias; /* only by parts */
+} tn_attention_gradients;
+
+/* The bias is broadcast. */
+tn_value tn_attend(tn_builder *b, const tn_attention_operands *operands);
+
+/* Those of an attention or its gradient, with these inputs in the place of its own. */
+tn_attention_operands tn_attention_operands_of(tn_value node, const tn_value *inputs);
+
+/* For a node like `attention` over these inputs. The result and its gradient are [b, queries, h, e]. */
+tn_attention_gradients tn_attention_gradient(tn_builder *b, tn_value attention, const tn_value *inputs,
+                                             tn_value result, tn_value result_gradient);
+
+/* The same with the scores in memory. Here the result's gradient is [b, h, queries, e]. The last gives what a
+ * TN_ATTENTION_GRADIENT node does. */
+tn_value tn_attention_by_parts(tn_builder *b, const tn_attention_operands *operands);
+tn_attention_gradients tn_attention_gradient_by_parts(tn_builder *b, const tn_attention_operands *operands,
+                                                      tn_value result_gradient);
+tn_value tn_packed_attention_gradient_by_parts(tn_builder *b, tn_value node);
 
 /* ---- Control. A region's function may use any value from outside it. ---- */
 
@@ -192,6 +257,9 @@ typedef void tn_body_builder(tn_builder *b, void *closure, tn_size trip, const t
 /* Gives the last carried values, then the stacks. `trip_count` must not be negative. */
 void tn_loop(tn_builder *b, tn_size trip_count, const tn_value *initial, int carried_count, int stacked_count,
              tn_body_builder *body, void *closure, tn_value *results);
+
+/* [trips, ...]: a carried value as each trip found it. It is stored only if something reads it. */
+tn_value tn_loop_history(tn_builder *b, tn_value loop, int carried);
 
 /* ---- For the builder's own files, and for passes ---- */
 

@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "ir/random.h"
+
 const tn_function_info tn_functions[TN_FUNCTION_COUNT] = {
 #define DESCRIBE(name, text, operand_count, traits) {text, operand_count, traits},
     TN_FUNCTIONS(DESCRIBE)
@@ -17,6 +19,7 @@ bool tn_function_takes(tn_function function, tn_dtype dtype)
 static double apply_to_reals(tn_function function, double x, double y)
 {
     switch (function) {
+    case TN_DETACH: return x;
     case TN_NEG: return -x;
     case TN_ABS: return fabs(x);
     case TN_SIGN: return x > 0 ? 1 : x < 0 ? -1 : x;
@@ -105,6 +108,8 @@ tn_scalar tn_function_apply(tn_function function, tn_dtype operand_dtype, tn_dty
     if (function == TN_SELECT)
         return operands[operands[0].integer ? 1 : 2];
     tn_scalar x = operands[0], y = operands[tn_functions[function].operand_count - 1];
+    if (function == TN_RANDOM)
+        return (tn_scalar){.real = tn_random((uint64_t)x.integer, (uint64_t)y.integer)};
     if (function != TN_CAST && tn_is_float(operand_dtype))
         x.real = apply_to_reals(function, x.real, y.real);
     else if (function != TN_CAST)

@@ -22,9 +22,12 @@ enum {
  * and gives 0 for a divisor of 0, as does rem, which has the dividend's sign (C's fmod for floats). An
  * integer to a negative power is 0 unless it is 1 or -1. Shifts are of the type's own bits, with no sign,
  * and give 0 for a count outside its width. round goes to even; min and max pass NaN on; sign(NaN) is NaN.
- * not, and, or and xor are logical on bools and bitwise on integers. cast is tn_scalar_cast(). */
+ * not, and, or and xor are logical on bools and bitwise on integers. cast is tn_scalar_cast().
+ * random takes an int64 counter and key, and gives tn_random() as float32. detach changes nothing but has no
+ * gradient, and is gone before kernels are written. */
 #define TN_FUNCTIONS(X)                                                      \
     X(CAST, "cast", 1, TN_ON_ALL)                                            \
+    X(DETACH, "detach", 1, TN_ON_FLOATS)                                     \
     X(NEG, "neg", 1, TN_ON_NUMBERS)                                          \
     X(ABS, "abs", 1, TN_ON_NUMBERS)                                          \
     X(SIGN, "sign", 1, TN_ON_NUMBERS | TN_JUMPS)                             \
@@ -65,6 +68,7 @@ enum {
     X(XOR, "xor", 2, TN_ON_BITS)                                             \
     X(SHIFT_LEFT, "shift_left", 2, TN_ON_INTEGERS)                           \
     X(SHIFT_RIGHT, "shift_right", 2, TN_ON_INTEGERS)                         \
+    X(RANDOM, "random", 2, TN_ON_INTEGERS)                                   \
     X(EQUAL, "equal", 2, TN_ON_ALL | TN_GIVES_BOOL | TN_JUMPS)               \
     X(LESS, "less", 2, TN_ON_NUMBERS | TN_GIVES_BOOL | TN_JUMPS)             \
     X(LESS_EQUAL, "less_equal", 2, TN_ON_NUMBERS | TN_GIVES_BOOL | TN_JUMPS) \

@@ -189,7 +189,8 @@ static tn_value fold_sizes(tn_builder *b, tn_value node, int count)
 
 static bool is_foldable(tn_primitive primitive)
 {
-    return primitive >= TN_SIZES && primitive < TN_IF;
+    /* Attention's gradient is defined by its formula, and the reference never sees it whole. */
+    return primitive >= TN_SIZES && primitive < TN_IF && primitive != TN_ATTENTION_GRADIENT;
 }
 
 tn_value tn_fold(tn_builder *b, tn_value sketch)

@@ -39,14 +39,24 @@ typedef enum tn_primitive {
 
     TN_REDUCE, /* x; `reduce`. The reduced axes stay, with size 1 */
 
+    /* base[rows, columns], updates[count, columns], and int64 rows[count], all in range; `function`. Combines
+     * each row of updates, in order, into its row of the base: by add, mul, min or max, or by select, which
+     * replaces it. The type is float32, float64, int64 or uint64. */
+    TN_SCATTER,
+
     /* Heavy. 16-bit operands are summed in float32, which a matmul's result may keep. */
     TN_MATMUL,      /* a[batch..., m, k], b[batch..., k, n] */
     TN_CONVOLUTION, /* x[n, c, in...], filter[out, c / groups, kernel...]; the padding before each axis,
                        then after each; `convolution` */
     TN_ATTENTION,   /* q[b, h, queries, d], k[b, h, keys, d], v[b, h, keys, e], and perhaps a float
-                       bias[b, h, queries, keys]; `attention`. Gives softmax(scale·q·kᵀ + bias)·v as
-                       [b, queries, h, e], the order in which models go on to use it. A key whose bias is
-                       -inf need not be read */
+                       bias[b, h, queries, keys]; the dropout's key, if it has any; `attention`. Gives
+                       dropout(softmax(scale·q·kᵀ + bias))·v as [b, queries, h, e], the order in which models
+                       go on to use it. A key whose bias is -inf need not be read */
+
+    /* q, k, v, then attention's result and that result's gradient, both as [b, h, queries, e], and perhaps
+     * the bias; the rest as for attention. Gives a vector that holds the gradients of q, k and v in turn,
+     * each in the order [b, positions, h, features]. */
+    TN_ATTENTION_GRADIENT,
 
     /* Composite: each has a decomposition into the above, and is computed in at least float32. */
     TN_SOFTMAX,       /* x; `axes` */
@@ -58,7 +68,8 @@ typedef enum tn_primitive {
     /* Control. A region reads the values of those around it directly. */
     TN_IF,     /* a bool scalar; `regions`: then, else */
     TN_LOOP,   /* the first carried values; the trip count, and the symbol that counts trips; `regions[0]`,
-                  whose results are the next carried values, then values to stack along a new first axis */
+                  whose results are the next carried values, then values to stack along a new first axis,
+                  the last of which are the carried values as each trip found them */
     TN_RESULT, /* an if or a loop; `index` among its results */
 
     /* Effects, which give no tensor and are kept although nothing reads them. */
@@ -102,7 +113,8 @@ typedef union tn_attributes {
     struct {
         tn_function function; /* add, mul, min or max */
         tn_axes axes;
-        bool for_loss; /* only keeps it apart from a softmax's equal reduction */
+        bool for_loss;   /* only keeps it apart from a softmax's equal reduction */
+        bool first_wins; /* of equal extremes, the first takes the whole gradient; otherwise they share it */
     } reduce;
     struct {
         int64_t groups;
@@ -110,6 +122,7 @@ typedef union tn_attributes {
     } convolution;
     struct {
         double scale;
+        double dropout;            /* the ratio, as in tn_drop_out() over [b, h, queries, keys] */
         bool nan_weights_are_zero; /* as exporters ask for rows that are wholly masked */
     } attention;
     struct {
@@ -151,6 +164,10 @@ typedef struct tn_node {
     tn_attributes attributes;
     tn_region *region;
     const tn_origin *origin; /* NULL for the model's inputs */
+
+    /* A node of the backward pass never stands in for an equal one of the forward pass, or the other way
+     * round. That is how a value comes to be computed again instead of being kept. */
+    bool in_backward;
 } tn_node;
 
 typedef TN_LIST(tn_value) tn_values;
@@ -167,6 +184,10 @@ typedef struct tn_graph {
     tn_sizes *sizes;
     tn_values nodes; /* those of every region, by id */
     tn_region body;
+    /* How many of the last results are gradients. A caller may take one away while the run goes on, so no
+     * step reads its memory. */
+    int gradient_count;
+
     bool rounds_every_step; /* so that no kernel keeps a 16-bit float in float32 */
 } tn_graph;
 
@@ -219,6 +240,23 @@ static inline bool tn_is_function(tn_value x, tn_function function)
 static inline bool tn_is_weight(tn_value x)
 {
     return x->primitive == TN_CONSTANT || x->primitive == TN_PRECOMPUTED;
+}
+
+static inline bool tn_is_attention(tn_value x)
+{
+    return x->primitive == TN_ATTENTION || x->primitive == TN_ATTENTION_GRADIENT;
+}
+
+static inline bool tn_is_heavy(tn_value x)
+{
+    return x->primitive == TN_MATMUL || x->primitive == TN_CONVOLUTION || tn_is_attention(x);
+}
+
+/* Which input is attention's bias, or -1. */
+static inline int tn_bias_input(tn_value x)
+{
+    int index = x->primitive == TN_ATTENTION ? 3 : 5;
+    return tn_is_attention(x) && x->input_count > index ? index : -1;
 }
 
 static inline bool tn_is_effect(tn_value x)

@@ -102,7 +102,13 @@ static void print_details(tn_text *text, tn_sizes *sizes, tn_value node)
         print_axes(text, a->reduce.axes);
         break;
     case TN_CONVOLUTION: tn_print(text, " groups %" PRId64 " padding", a->convolution.groups); break;
-    case TN_ATTENTION: tn_print(text, " scale %g", a->attention.scale); break;
+    case TN_SCATTER: tn_print(text, " by %s", tn_functions[a->function].name); break;
+    case TN_ATTENTION:
+    case TN_ATTENTION_GRADIENT:
+        tn_print(text, " scale %g", a->attention.scale);
+        if (a->attention.dropout > 0)
+            tn_print(text, " dropout %g key", a->attention.dropout);
+        break;
     case TN_NORMALIZE:
         tn_print(text, "%s epsilon %g", a->normalize.centered ? " centered" : "", a->normalize.epsilon);
         print_axes(text, a->normalize.axes);

@@ -1,6 +1,7 @@
 /* What each primitive means, written for clarity and never for speed. */
 #include <math.h>
 
+#include "ir/random.h"
 #include "ir/reference.h"
 
 typedef struct call {
@@ -279,38 +280,62 @@ static void along_axes(const call *c, tn_axes axes)
     }
 }
 
+static void scatter(const call *c)
+{
+    const tn_array *updates = &c->inputs[1];
+    tn_function function = c->node->attributes.function;
+    int64_t columns = c->result->shape[1];
+    memcpy(c->result->elements, c->inputs[0].elements, (size_t)c->result->count * sizeof(tn_scalar));
+    for (int64_t i = 0; i < updates->count; i++) {
+        int64_t to = checked_index(c, c->inputs[2].elements[i / columns].integer, c->result->shape[0], false);
+        tn_scalar *element = &c->result->elements[to * columns + i % columns];
+        tn_scalar pair[] = {*element, updates->elements[i]};
+        *element = function == TN_SELECT ? pair[1]
+                                         : tn_function_apply(function, updates->dtype, updates->dtype, pair);
+    }
+}
+
+/* The weights of one query, which is counted through the heads and the batch. */
+static void attention_weights(const call *c, int64_t query, tn_scalar *weights, int64_t *offsets)
+{
+    const tn_array *q = &c->inputs[0], *k = &c->inputs[1];
+    const tn_attributes *a = &c->node->attributes;
+    int64_t depth = q->shape[3], keys = k->shape[2], head = query / q->shape[2];
+    for (int64_t key = 0; key < keys; key++) {
+        double product = 0;
+        for (int64_t i = 0; i < depth; i++)
+            product +=
+                q->elements[query * depth + i].real * k->elements[(head * keys + key) * depth + i].real;
+        double bias = c->node->input_count > 3 ? c->inputs[3].elements[query * keys + key].real : 0;
+        weights[key].real = bias == -INFINITY ? bias : a->attention.scale * product + bias;
+        offsets[key] = key;
+    }
+    row r = {weights, 0, offsets, keys};
+    softmax_terms terms = softmax_terms_of(&r);
+    for (int64_t key = 0; key < keys; key++) {
+        double weight = exp(log_probability(&r, terms, key)), ratio = a->attention.dropout;
+        bool dropped =
+            ratio > 0 && tn_random((uint64_t)(query * keys + key), (uint64_t)c->sizes[0]) < (float)ratio;
+        weights[key].real =
+            dropped || (isnan(weight) && a->attention.nan_weights_are_zero) ? 0 : weight / (1 - ratio);
+    }
+}
+
 static void attention(const call *c)
 {
-    const tn_array *q = &c->inputs[0], *k = &c->inputs[1], *v = &c->inputs[2];
-    int64_t heads = q->shape[1], queries = q->shape[2], depth = q->shape[3];
-    int64_t keys = k->shape[2], width = v->shape[3];
-    tn_scalar *scores = TN_NEW(c->arena, tn_scalar, keys);
+    const tn_array *q = &c->inputs[0], *v = &c->inputs[2];
+    int64_t heads = q->shape[1], queries = q->shape[2], keys = v->shape[2], width = v->shape[3];
+    tn_scalar *weights = TN_NEW(c->arena, tn_scalar, keys);
     int64_t *offsets = TN_NEW(c->arena, int64_t, keys);
-    row r = {scores, 0, offsets, keys};
     for (int64_t query = 0; query < q->shape[0] * heads * queries; query++) {
         int64_t head = query / queries; /* counted through the batch */
-        for (int64_t key = 0; key < keys; key++) {
-            double product = 0;
-            for (int64_t i = 0; i < depth; i++)
-                product +=
-                    q->elements[query * depth + i].real * k->elements[(head * keys + key) * depth + i].real;
-            double bias = c->node->input_count > 3 ? c->inputs[3].elements[query * keys + key].real : 0;
-            scores[key].real =
-                bias == -INFINITY ? bias : c->node->attributes.attention.scale * product + bias;
-            offsets[key] = key;
-        }
-        softmax_terms terms = softmax_terms_of(&r);
-        for (int64_t key = 0; key < keys; key++) {
-            double weight = exp(log_probability(&r, terms, key));
-            scores[key].real =
-                isnan(weight) && c->node->attributes.attention.nan_weights_are_zero ? 0 : weight;
-        }
+        attention_weights(c, query, weights, offsets);
         tn_scalar *out =
             c->result->elements + ((head / heads * queries + query % queries) * heads + head % heads) * width;
         for (int64_t i = 0; i < width; i++) {
             double sum = 0;
             for (int64_t key = 0; key < keys; key++)
-                sum += scores[key].real * v->elements[(head * keys + key) * width + i].real;
+                sum += weights[key].real * v->elements[(head * keys + key) * width + i].real;
             out[i] = rounded(c, sum);
         }
     }
@@ -350,6 +375,7 @@ void tn_evaluate_primitive(tn_arena *arena, tn_value node, const tn_array *input
     case TN_CROSS_ENTROPY: along_axes(&c, TN_AXIS(node->attributes.axis)); break;
     case TN_NORMALIZE: along_axes(&c, node->attributes.normalize.axes); break;
     case TN_ATTENTION: attention(&c); break;
+    case TN_SCATTER: scatter(&c); break;
     case TN_HOST: host(&c); break;
     default:
         for (int64_t index = 0; index < result->count; index++)

@@ -1,7 +1,5 @@
 /* Decompositions: each composite and heavy primitive as a formula over simpler ones. With these, a device
  * that can run loop kernels can run every model, and each heavy kernel that it adds is only faster. */
-#include <math.h>
-
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
@@ -63,9 +61,7 @@ static tn_value normalize(tn_builder *b, tn_value x, const tn_attributes *a)
 {
     if (a->normalize.centered)
         x = tn_binary(b, TN_SUB, x, tn_mean(b, x, a->normalize.axes));
-    tn_value power = tn_mean(b, tn_binary(b, TN_MUL, x, x), a->normalize.axes);
-    tn_value spread = tn_unary(b, TN_SQRT, tn_binary_scalar(b, TN_ADD, power, a->normalize.epsilon));
-    return tn_binary(b, TN_MUL, x, reciprocal(b, spread));
+    return tn_binary(b, TN_MUL, x, tn_inverse_spread(b, x, a->normalize.axes, a->normalize.epsilon));
 }
 
 static tn_value decompose_composite(tn_builder *b, tn_value node)
@@ -97,41 +93,10 @@ static tn_value decompose_matmul(tn_builder *b, tn_value node)
 
 static tn_value decompose_attention(tn_builder *b, tn_value node)
 {
-    tn_value scores = tn_matmul_wide(b, node->inputs[0], tn_swap_axes(b, node->inputs[1], 2, 3));
-    scores = tn_binary_scalar(b, TN_MUL, scores, node->attributes.attention.scale);
-    if (node->input_count > 3) {
-        tn_value bias = tn_cast(b, node->inputs[3], scores->dtype);
-        tn_value hidden = tn_binary_scalar(b, TN_EQUAL, bias, -INFINITY);
-        scores = tn_select(b, hidden, bias, tn_binary(b, TN_ADD, scores, bias));
-    }
-    tn_value weights = softmax(b, scores, TN_AXIS(3));
-    if (node->attributes.attention.nan_weights_are_zero) {
-        tn_value undefined = tn_unary(b, TN_IS_NAN, weights);
-        weights = tn_select(b, undefined, tn_real(b, weights->dtype, 0), weights);
-    }
-    return tn_swap_axes(b, tn_matmul(b, tn_cast(b, weights, node->dtype), node->inputs[2]), 1, 2);
-}
-
-/* x[n, c, in...] as the windows [n, groups, c / groups, out..., kernel...]. */
-static tn_value grouped_windows(tn_builder *b, tn_value node, tn_size groups)
-{
-    tn_value x = node->inputs[0], filter = node->inputs[1];
-    int spatial = x->rank - 2;
-    tn_size before[TN_MAX_RANK] = {b->sizes->zero, b->sizes->zero},
-            after[TN_MAX_RANK] = {b->sizes->zero, b->sizes->zero};
-    int64_t strides[TN_MAX_RANK], dilations[TN_MAX_RANK];
-    for (int i = 0; i < spatial; i++) {
-        before[2 + i] = node->sizes[i];
-        after[2 + i] = node->sizes[spatial + i];
-        strides[i] = node->attributes.convolution.strides[i];
-        dilations[i] = node->attributes.convolution.dilations[i];
-    }
-    x = tn_pad(b, x, before, after, tn_real(b, x->dtype, 0));
-    tn_shape grouped = {3, {x->dims[0], groups, filter->dims[1]}};
-    for (int i = 0; i < spatial; i++)
-        tn_append_dim(b, &grouped, x->dims[2 + i]);
-    return tn_windows(b, tn_reshape_unchecked(b, x, &grouped), spatial, node->dims + 2, filter->dims + 2,
-                      strides, dilations);
+    if (node->primitive == TN_ATTENTION_GRADIENT)
+        return tn_packed_attention_gradient_by_parts(b, node);
+    tn_attention_operands operands = tn_attention_operands_of(node, node->inputs);
+    return tn_attention_by_parts(b, &operands);
 }
 
 static tn_value decompose_convolution(tn_builder *b, tn_value node)
@@ -141,22 +106,18 @@ static tn_value decompose_convolution(tn_builder *b, tn_value node)
     int spatial = node->rank - 2;
     tn_size groups = tn_size_constant(s, node->attributes.convolution.groups);
     tn_size filters_per_group = tn_size_floor_divide(s, filter->dims[0], groups);
-    tn_value windows = grouped_windows(b, node, groups);
     if (tn_size_is(s, filter->dims[1], 1) && groups != s->one) {
         /* Depthwise: too few terms for a matmul to pay, so one loop kernel reads the windows in place. */
         tn_shape taps = {2, {groups, filters_per_group}};
         for (int i = 0; i < 2 * spatial; i++)
             tn_append_dim(b, &taps, i < spatial ? s->one : filter->dims[2 + i - spatial]);
+        tn_value windows = tn_convolution_windows(b, node, node->inputs[0]);
         product = sum_of_products(b, windows, tn_reshape_unchecked(b, filter, &taps),
                                   (TN_AXIS(spatial) - 1) << (3 + spatial));
     } else {
-        int order[TN_MAX_RANK] = {0, 1, 2}; /* the kernel's axes before the output's */
-        for (int i = 0; i < 2 * spatial; i++)
-            order[3 + i] = 3 + (i + spatial) % (2 * spatial);
-        tn_size depth = tn_size_product(s, filter->dims + 1, spatial + 1);
-        tn_shape columns = {4, {node->dims[0], groups, depth, tn_size_product(s, node->dims + 2, spatial)}};
-        tn_value rows = tn_reshape_unchecked(b, filter, &(tn_shape){3, {groups, filters_per_group, depth}});
-        product = tn_matmul(b, rows, tn_reshape_unchecked(b, tn_permute(b, windows, order), &columns));
+        tn_value columns = tn_convolution_columns(b, node, node->inputs[0]);
+        tn_shape rows = {3, {groups, filters_per_group, columns->dims[2]}};
+        product = tn_matmul(b, tn_reshape_unchecked(b, filter, &rows), columns);
     }
     tn_shape shape = tn_shape_of(node);
     return tn_reshape_unchecked(b, product, &shape);
@@ -203,8 +164,9 @@ static tn_value decompose(tn_builder *b, tn_value node, const tn_target *target)
         return target->keeps(b->sizes, node) && !is_outer_product ? node : decompose_matmul(b, node);
     }
     case TN_CONVOLUTION: return target->keeps(b->sizes, node) ? node : decompose_convolution(b, node);
-    case TN_ATTENTION: return target->keeps(b->sizes, node) ? node : decompose_attention(b, node);
-    case TN_ELEMENTWISE: return fuse_halves(b, node);
+    case TN_ATTENTION:
+    case TN_ATTENTION_GRADIENT: return target->keeps(b->sizes, node) ? node : decompose_attention(b, node);
+    case TN_ELEMENTWISE: return tn_is_function(node, TN_DETACH) ? node->inputs[0] : fuse_halves(b, node);
     default: return node;
     }
 }

@@ -392,7 +392,7 @@ tn_kernel *tn_emit_kernel(tn_fusion *f, tn_value value, bool recompute, const tn
 
 void tn_emit_bias(tn_fusion *f, tn_step *step)
 {
-    tn_value bias = step->node->inputs[3];
+    tn_value bias = step->node->inputs[tn_bias_input(step->node)];
     tn_layout varying = tn_dense_layout(f->sizes, 4, bias->dims);
     for (int axis = 0; axis < 4; axis++) {
         if (axis < 3 && bias->primitive == TN_VIEW && bias->attributes.source_axes[axis] == TN_BROADCAST)

@@ -82,12 +82,13 @@ static void tell_input(tn_fusion *f, tn_value node, int index, facts *all)
     const facts *own = &all[node->id];
     bool stored = f->nodes[node->id].stored;
     tn_value input = node->inputs[index];
-    bool is_bias = node->primitive == TN_ATTENTION && index == 3;
+    bool is_bias = index == tn_bias_input(node);
     if (is_bias && input->primitive == TN_VIEW) /* attention does its own broadcasting */
         input = input->inputs[0];
     facts *told = &all[input->id];
 
     bool in_kernel = is_bias || node->primitive == TN_CONCAT || (node->primitive == TN_APPEND && index > 0) ||
+                     (node->primitive == TN_SCATTER && index == 0) ||
                      (can_be_inlined(node) && !(node->primitive == TN_GATHER && index == 0));
     int reader = is_bias ? ATTENTION_BIAS : stored ? node->id : own->reader;
     told->reader = told->reader == NO_READER || told->reader == reader ? reader : MANY_READERS;

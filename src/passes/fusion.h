@@ -18,7 +18,8 @@ typedef struct tn_node_plan {
     bool stored;
     bool exact; /* its last bit matters: it leads to a comparison, a rounding or a cast to an integer */
     int buffer; /* -1 until something reads it from memory */
-    tn_value *results; /* of an if or a loop: its live TN_RESULT nodes, or NULL if it has none */
+    tn_value *results;   /* of an if or a loop: its live TN_RESULT nodes, or NULL if it has none */
+    TN_LIST(int) copies; /* the outputs that get a copy of it, as soon as it exists */
 } tn_node_plan;
 
 typedef struct tn_fusion {
@@ -97,5 +98,15 @@ void tn_close_gaps(tn_steps *steps);
 
 /* Merges each kernel that only makes a heavy step's first operand into that step. */
 void tn_attach_prologues(tn_fusion *fusion);
+
+/* ---- merge.c ---- */
+
+/* Makes one kernel of neighbours that go over the same elements. */
+void tn_merge_kernels(tn_fusion *fusion);
+
+/* ---- in_place.c ---- */
+
+/* Has the loops among `steps` write each next value straight over the carried one, where they may. */
+void tn_carry_in_place(const tn_steps *steps);
 
 #endif

@@ -67,7 +67,8 @@ typedef struct tn_instruction {
     int phase;      /* the longest chain of reductions that it waits for, counting itself */
 } tn_instruction;
 
-/* Buffers that a kernel stores to never overlap those that it loads from. */
+/* Its stores come last. A buffer that it stores to overlaps none that it loads from, but that an element may
+ * be replaced by a value that was computed from it, at the same point (see in_place.c). */
 typedef struct tn_kernel {
     int loop_count;    /* may be 0: the kernel then has one point */
     int reduced_count; /* how many of the last loops are reduced. May be 0 only if nothing is reduced */

@@ -31,7 +31,8 @@ static void note_use(void *closure, int buffer, bool written)
         p->lives[buffer].first = p->step->id;
     p->lives[buffer].last = p->step->id;
     p->plan->buffers.items[buffer].read_count += !written;
-    if (written && p->plan->buffers.items[buffer].sized_by_data)
+    if (written &&
+        (p->plan->buffers.items[buffer].sized_by_data || p->plan->buffers.items[buffer].is_gradient))
         TN_PUSH(p->plan->arena, &p->step->placed, buffer);
 }
 

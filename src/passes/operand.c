@@ -126,12 +126,12 @@ static bool try_grouped_keys_and_values(const tn_fusion *f, tn_value attention, 
 void tn_heavy_operands(tn_fusion *f, tn_step *step)
 {
     tn_value node = step->node;
-    tn_window windows[3];
-    bool grouped = node->primitive == TN_ATTENTION && try_grouped_keys_and_values(f, node, windows);
-    step->operand_count = node->primitive == TN_ATTENTION ? 3 : 2;
+    tn_window windows[5];
+    bool grouped = tn_is_attention(node) && try_grouped_keys_and_values(f, node, windows);
+    step->operand_count = node->input_count - (tn_bias_input(node) >= 0);
     step->operands = TN_NEW(f->arena, tn_operand, step->operand_count);
     for (int i = 0; i < step->operand_count; i++) {
-        if (!grouped || i == 0) {
+        if (!grouped || i == 0 || i > 2) {
             windows[i] =
                 find_window(f, node->inputs[i], node->primitive == TN_MATMUL && f->target->widens_operands);
             if (!is_readable(f, node, i, &windows[i]))

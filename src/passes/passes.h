@@ -2,6 +2,7 @@
 #ifndef TN_PASSES_PASSES_H
 #define TN_PASSES_PASSES_H
 
+#include "grad/differentiate.h"
 #include "passes/plan.h"
 
 /* Local rewrites that are never worse, and constant folding. */
@@ -32,8 +33,14 @@ const tn_graph *tn_chunk_losses(const tn_graph *graph, const tn_target *target);
 /* Makes one matmul of those that multiply one input by weights. */
 const tn_graph *tn_merge_siblings(const tn_graph *graph);
 
-/* Rounds the float32 operands of heavy primitives to a 16-bit type. */
-const tn_graph *tn_lower_precision(const tn_graph *graph, tn_dtype dtype);
+/* Rounds the float32 operands of heavy primitives to a 16-bit type. Training rounds their results too, which
+ * halves the memory of those that it keeps. */
+const tn_graph *tn_lower_precision(const tn_graph *graph, tn_dtype dtype, bool rounds_results);
+
+/* Replaces the seeded results by the gradients that exist. `gradient_results` gets each variable's place
+ * among the new results, or -1. */
+const tn_graph *tn_add_backward_pass(const tn_graph *graph, const tn_derivative *derivative, bool simplify,
+                                     int *gradient_results);
 
 /* Replaces composites, and the heavy primitives that the target does not keep, by simpler ones. */
 const tn_graph *tn_decompose(const tn_graph *graph, const tn_target *target, bool simplify);
@@ -46,5 +53,9 @@ tn_plan *tn_schedule(const tn_graph *graph, const tn_target *target, bool fuse);
 
 /* Gives each temporary buffer a slot of the workspace. */
 void tn_plan_memory(tn_plan *plan);
+
+/* Fills in where the plan can be left off, and its input buffers. The inputs from `first_seed` on are seeds.
+ */
+void tn_find_stages(tn_plan *plan, int first_seed);
 
 #endif

@@ -19,7 +19,8 @@ typedef struct tn_buffer {
     tn_value value;
     tn_size count;
     bool sized_by_data;
-    int read_count; /* by steps, less those that read it in a form of their own */
+    bool is_gradient; /* an output that gets its memory no sooner than it is written */
+    int read_count;   /* by steps, less those that read it in a form of their own */
 } tn_buffer;
 
 /* A strided window on a buffer, with a stride for each of its own axes. */
@@ -33,7 +34,7 @@ typedef struct tn_operand {
 typedef enum tn_step_kind {
     /* Run by the device. */
     TN_STEP_KERNEL,
-    TN_STEP_HEAVY, /* `node` is a matmul, a convolution or an attention that the target keeps */
+    TN_STEP_HEAVY, /* `node` is a heavy primitive that the target keeps, or a scatter */
 
     /* Run by the runtime. */
     TN_STEP_HOST,   /* dense operands */
@@ -50,14 +51,16 @@ typedef struct tn_step {
     tn_value node; /* what it computes, with the attributes and the origin */
 
     /* A heavy step's operands are its node's inputs. Attention's k and v may have fewer heads than q:
-     * each then serves a group of neighbouring query heads. */
+     * each then serves a group of neighbouring query heads, though their gradients are for each query head. A
+     * scatter has its updates and its rows, both dense, and finds its base in `result`. */
     int operand_count;
     tn_operand *operands;
 
     /* The dense buffer for a heavy or host step's result, or -1 if `kernel` is its epilogue. */
     int result;
 
-    /* An epilogue has no reduced loops, and its points, in order, are the elements of the result. */
+    /* An epilogue has no reduced loops, and its points, in order, are the elements of the result. A scatter
+     * and attention's gradient never have one. */
     tn_kernel *kernel;
 
     /* NULL, or a kernel whose one store fills the buffer of the first operand, in order. The step keeps
@@ -72,8 +75,9 @@ typedef struct tn_step {
 
     tn_steps blocks[2];
 
-    TN_LIST(int) placed; /* the buffers sized by data that get their memory just before this step */
-    void *prepared;      /* the device's own */
+    TN_LIST(int)
+    placed; /* the gradients, and buffers sized by data, that get their memory just before this step */
+    void *prepared; /* the device's own */
 } tn_step;
 
 typedef struct tn_plan {
@@ -85,7 +89,14 @@ typedef struct tn_plan {
     TN_LIST(const tn_origin *) check_sites; /* by tn_index_check.site */
     int slot_count;
     int output_count;
-    int *outputs;        /* buffers: an input's, for a state that grows in place */
+    int *outputs; /* buffers: an input's, for a state that grows in place */
+    TN_LIST(int) input_buffers;
+
+    /* As places in the body: the first step that reads a seed, or the end; and for each output, just after
+     * the last step that writes it. */
+    int first_seed_reader;
+    int *output_ends;
+
     bool forgoes_graphs; /* so that a GPU launches each kernel itself */
     bool allows_tf32;    /* in float32 matmuls */
 } tn_plan;
@@ -119,6 +130,16 @@ typedef struct tn_target {
 /* Calls `visit` for each buffer that the step itself reads or writes, once for each use. */
 void tn_visit_buffers(const tn_step *step, void (*visit)(void *closure, int buffer, bool written),
                       void *closure);
+
+/* The same, and then for the steps in its blocks. */
+void tn_visit_nested_buffers(const tn_step *step, void (*visit)(void *closure, int buffer, bool written),
+                             void *closure);
+
+/* Whether a kernel does the same before the step as after it, and the step too. */
+bool tn_can_change_places(const tn_step *step, const tn_kernel *kernel);
+
+/* Whether the buffer `target` may have the very memory of `source`, whose elements are then lost. */
+bool tn_may_overwrite(const tn_plan *plan, int source, int target);
 
 /* Whether an operand is all of its dims in row-major order, from some offset. */
 bool tn_operand_is_dense(tn_sizes *sizes, const tn_operand *operand);

@@ -46,30 +46,13 @@ static void find_uses(const tn_fusion *f, const tn_steps *steps, buffer_use *use
     }
 }
 
-typedef struct overwriting {
-    const tn_kernel *kernel;
-    bool found;
-} overwriting;
-
-static void note_overwrite(void *closure, int buffer, bool written)
-{
-    overwriting *search = closure;
-    for (int i = 0; written && i < search->kernel->access_count; i++)
-        search->found |= search->kernel->accesses[i].buffer == buffer;
-}
-
-/* Whether the kernel at `from` would read the same at `to`. */
+/* Whether the kernel at `from` would do the same at `to`. */
 static bool can_move(const tn_steps *steps, int from, int to)
 {
-    overwriting search = {steps->items[from]->kernel};
-    for (int i = from + 1; i < to && !search.found; i++) {
-        const tn_step *passed = steps->items[i];
-        if (passed && (passed->kind == TN_STEP_IF || passed->kind == TN_STEP_LOOP))
-            return false;
-        if (passed)
-            tn_visit_buffers(passed, note_overwrite, &search);
-    }
-    return !search.found;
+    bool can = true;
+    for (int i = from + 1; i < to && can; i++)
+        can = !steps->items[i] || tn_can_change_places(steps->items[i], steps->items[from]->kernel);
+    return can;
 }
 
 static bool is_whole_temporary(const tn_fusion *f, const tn_operand *operand)
@@ -85,7 +68,8 @@ static void attach_in_block(tn_fusion *f, tn_steps *steps, const buffer_use *use
         tn_step *step = steps->items[i];
         attach_in_block(f, &step->blocks[0], uses);
         attach_in_block(f, &step->blocks[1], uses);
-        if (step->kind != TN_STEP_HEAVY || !is_whole_temporary(f, &step->operands[0]))
+        if (step->kind != TN_STEP_HEAVY || step->node->primitive != TN_MATMUL ||
+            !is_whole_temporary(f, &step->operands[0]))
             continue;
         const buffer_use *use = &uses[step->operands[0].access.buffer];
         if (use->block != steps || use->read_count != 1 || use->write_count != 1)

@@ -1,6 +1,7 @@
 /* Recognising attention: matmul(softmax(scores), v), where the scores are one matmul after any sequence of
  * scalings, added tensors, masks that select -inf, casts and regroupings of the batch. All of those fold
- * into one scale and one bias. Exporters also scale q and k themselves, and replace NaN weights by 0. */
+ * into one scale and one bias. Exporters also scale q and k themselves, and replace NaN weights by 0. In
+ * training, some of the weights are dropped. */
 #include <math.h>
 
 #include "passes/rewrite.h"
@@ -108,10 +109,30 @@ static tn_value unscaled(tn_builder *b, tn_value x, double *scale, int depth)
     return source == x->inputs[0] ? x : tn_remake(b, x, &source);
 }
 
-/* The softmax over the last axis that gives these weights, or NULL. */
-static tn_value find_softmax(tn_builder *b, tn_value weights, bool *nan_weights_are_zero)
+/* What `x` drops elements of, if it is as tn_drop_out() builds it; otherwise NULL. */
+static tn_value match_dropout(tn_builder *b, tn_value x, tn_attention_operands *found)
 {
-    for (int depth = 0; depth < LONGEST_CHAIN; depth++) {
+    if (!tn_is_function(x, TN_SELECT) || !tn_is_function(x->inputs[0], TN_LESS_EQUAL) ||
+        !tn_is_function(x->inputs[1], TN_MUL) || !tn_is_all(b, x->inputs[2], 0))
+        return NULL;
+    tn_value numbers = x->inputs[0]->inputs[1], counters = numbers->input_count ? numbers->inputs[0] : NULL;
+    double ratio, factor;
+    if (!tn_is_function(numbers, TN_RANDOM) || !tn_is_uniform_real(b, x->inputs[0]->inputs[0], &ratio) ||
+        !tn_is_uniform_real(b, x->inputs[1]->inputs[1], &factor) || ratio <= 0 ||
+        fabs(factor * (1 - ratio) - 1) > 0x1p-20)
+        return NULL;
+    tn_value key = tn_beneath_views(numbers->inputs[1]);
+    if (key->primitive != TN_SIZES || !counters || !tn_keeps_order(b->sizes, counters))
+        return NULL;
+    found->dropout = ratio;
+    found->dropout_key = key->sizes[0];
+    return x->inputs[1]->inputs[0];
+}
+
+/* The softmax over the last axis that gives these weights, or NULL. */
+static tn_value find_softmax(tn_builder *b, tn_value weights, tn_attention_operands *found)
+{
+    for (int depth = 0; depth < LONGEST_CHAIN && weights; depth++) {
         if (weights->primitive == TN_SOFTMAX)
             return weights->attributes.axes == TN_AXIS(weights->rank - 1) ? weights : NULL;
         if (is_float_cast(weights) || regroups_batch(b, weights)) {
@@ -119,10 +140,10 @@ static tn_value find_softmax(tn_builder *b, tn_value weights, bool *nan_weights_
         } else if (tn_is_function(weights, TN_SELECT) && tn_is_function(weights->inputs[0], TN_IS_NAN) &&
                    weights->inputs[0]->inputs[0] == weights->inputs[2] &&
                    tn_is_all(b, weights->inputs[1], 0)) {
-            *nan_weights_are_zero = true;
+            found->nan_weights_are_zero = true;
             weights = weights->inputs[2];
         } else {
-            break;
+            weights = found->dropout_key ? NULL : match_dropout(b, weights, found);
         }
     }
     return NULL;
@@ -130,8 +151,8 @@ static tn_value find_softmax(tn_builder *b, tn_value weights, bool *nan_weights_
 
 tn_value tn_recognise_attention(tn_builder *b, tn_value matmul)
 {
-    bool nan_weights_are_zero = false;
-    tn_value v = matmul->inputs[1], softmax = find_softmax(b, matmul->inputs[0], &nan_weights_are_zero);
+    tn_attention_operands operands = {0};
+    tn_value v = matmul->inputs[1], softmax = find_softmax(b, matmul->inputs[0], &operands);
     if (!softmax || v->dtype != matmul->dtype || !leads_to_product(b, softmax->inputs[0], 0))
         return NULL;
     int batched = softmax->rank >= 4;
@@ -146,9 +167,12 @@ tn_value tn_recognise_attention(tn_builder *b, tn_value matmul)
     tn_value k = as_heads(b, unscaled(b, found.product->inputs[1], &found.scale, 0), batch_and_heads);
     if (found.scale < 0x1p-60 || found.scale > 0x1p60) /* kernels hold it in float32 */
         return NULL;
-    k = tn_swap_axes(b, k, 2, 3);
-    tn_value attention =
-        tn_attend(b, q, k, as_heads(b, v, batch_and_heads), found.bias, found.scale, nan_weights_are_zero);
+    operands.q = q;
+    operands.k = tn_swap_axes(b, k, 2, 3);
+    operands.v = as_heads(b, v, batch_and_heads);
+    operands.bias = found.bias;
+    operands.scale = found.scale;
+    tn_value attention = tn_attend(b, &operands);
     tn_shape shape = tn_shape_of(matmul);
     return tn_reshape_unchecked(b, tn_swap_axes(b, attention, 1, 2), &shape);
 }

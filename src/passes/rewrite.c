@@ -3,56 +3,24 @@
 /* Larger results stay lazy, so that weights are not copied and compiling stays quick. */
 #define FOLD_LIMIT 4096
 
-typedef struct rewriting {
-    tn_builder *b;
-    const int *uses;
-    tn_value *replacements; /* by the old node's id */
-    tn_values inputs;
-    tn_translation *translate; /* or NULL */
-    void *closure;
-} rewriting;
-
-static const tn_value *replace_all(rewriting *r, const tn_value *values, int count)
+tn_builder *tn_rewriting_builder(const tn_graph *graph, tn_rule *rule, void *closure)
 {
-    r->inputs.count = 0;
-    for (int i = 0; i < count; i++)
-        TN_PUSH(r->b->arena, &r->inputs, r->replacements[values[i]->id]);
-    return r->inputs.items;
-}
-
-static void rewrite_nodes(rewriting *r, const tn_region *region)
-{
-    for (int n = 0; n < region->nodes.count; n++) {
-        tn_node node = *region->nodes.items[n];
-        if (!r->uses[node.id])
-            continue;
-        for (int i = 0; i < tn_region_count(&node); i++) {
-            const tn_region *inner = node.attributes.regions[i];
-            node.attributes.regions[i] = tn_open_region(r->b);
-            rewrite_nodes(r, inner);
-            tn_close_region(r->b, replace_all(r, inner->results.items, inner->results.count),
-                            inner->results.count);
-        }
-        r->b->origin = node.origin;
-        tn_value translated =
-            r->translate ? r->translate(r->b, r->closure, region->nodes.items[n], r->replacements) : NULL;
-        r->replacements[node.id] =
-            translated ? translated : tn_remake(r->b, &node, replace_all(r, node.inputs, node.input_count));
-    }
+    tn_builder *b = tn_builder_create(graph->arena, graph->sizes);
+    b->rewrite = rule;
+    b->closure = closure;
+    b->fold_limit = FOLD_LIMIT;
+    return b;
 }
 
 static tn_graph *rebuild(const tn_graph *graph, tn_rule *rule, tn_translation *translate, void *closure)
 {
-    rewriting r = {tn_builder_create(graph->arena, graph->sizes), tn_count_uses(graph),
-                   .translate = translate, .closure = closure};
-    r.replacements = TN_NEW(graph->arena, tn_value, graph->nodes.count);
-    r.b->rewrite = rule;
-    r.b->closure = closure;
-    r.b->fold_limit = FOLD_LIMIT;
-    rewrite_nodes(&r, &graph->body);
-    tn_close_region(r.b, replace_all(&r, graph->body.results.items, graph->body.results.count),
-                    graph->body.results.count);
-    return r.b->graph;
+    tn_copier copier = {tn_rewriting_builder(graph, rule, closure), tn_count_uses(graph),
+                        TN_NEW(graph->arena, tn_value, graph->nodes.count), translate, closure};
+    const tn_values *results = &graph->body.results;
+    tn_copy_nodes(&copier, &graph->body);
+    tn_close_region(copier.b, tn_replacements_of(&copier, results->items, results->count), results->count);
+    copier.b->graph->gradient_count = graph->gradient_count;
+    return copier.b->graph;
 }
 
 const tn_graph *tn_rewrite(const tn_graph *graph, tn_rule *rule, void *closure)

@@ -2,18 +2,17 @@
 #ifndef TN_PASSES_REWRITE_H
 #define TN_PASSES_REWRITE_H
 
-#include "ir/builder.h"
+#include "ir/copy.h"
 
 /* Returns what to use in place of a node that was just built, or the node itself. */
 typedef tn_value tn_rule(tn_builder *b, tn_value node);
 
+/* A builder of a new graph with the sizes of `graph`. `rule` may be NULL. */
+tn_builder *tn_rewriting_builder(const tn_graph *graph, tn_rule *rule, void *closure);
+
 /* Builds the live nodes of `graph` again, in order. `rule` sees each of them with its inputs already
  * rewritten, and also sees the nodes that it builds itself. It finds `closure` in the builder. */
 const tn_graph *tn_rewrite(const tn_graph *graph, tn_rule *rule, void *closure);
-
-/* Returns what to build for a node of the old graph, or NULL to build it as it was. `replacements` holds what
- * each earlier node became, by its old id. */
-typedef tn_value tn_translation(tn_builder *b, void *closure, tn_value old, const tn_value *replacements);
 
 /* For a pass that first studies the whole graph, and so knows nodes by their old ids. It also simplifies. */
 tn_graph *tn_translate(const tn_graph *graph, tn_translation *translate, void *closure);

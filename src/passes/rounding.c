@@ -45,9 +45,7 @@ static bool mark_what_leads_to(tn_fusion *f, tn_value node)
 {
     if (node->primitive == TN_LOOP)
         return mark_carried_values(f, node);
-    bool is_heavy =
-        node->primitive == TN_MATMUL || node->primitive == TN_CONVOLUTION || node->primitive == TN_ATTENTION;
-    if (is_heavy || !(jumps(node) || f->nodes[node->id].exact))
+    if (tn_is_heavy(node) || !(jumps(node) || f->nodes[node->id].exact))
         return false;
     if (node->primitive == TN_RESULT)
         return mark_sources(f, node->inputs[0], node->attributes.index);

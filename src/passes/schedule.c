@@ -13,12 +13,13 @@ static tn_step *add_step(tn_fusion *f, tn_steps *steps, tn_step_kind kind, tn_va
     return step;
 }
 
-static void add_dense_operands(tn_fusion *f, tn_step *step)
+/* The node's inputs from `first` on. */
+static void add_dense_operands(tn_fusion *f, tn_step *step, int first)
 {
-    step->operand_count = step->node->input_count;
+    step->operand_count = step->node->input_count - first;
     step->operands = TN_NEW(f->arena, tn_operand, step->operand_count);
     for (int i = 0; i < step->operand_count; i++)
-        step->operands[i] = tn_dense_operand(f, step->node->inputs[i]);
+        step->operands[i] = tn_dense_operand(f, step->node->inputs[first + i]);
 }
 
 static tn_destination all_of(tn_fusion *f, int buffer, tn_value value)
@@ -76,20 +77,52 @@ static void write_concat(tn_fusion *f, tn_steps *steps, tn_value concat, tn_dest
     }
 }
 
-/* Has a region's result end up in `buffer`: by being computed there if possible, or else by a copy. */
-static void deliver(tn_fusion *f, tn_steps *steps, const tn_region *region, tn_value result, int buffer)
+/* Whether nothing but one reader needs `value`, nor anything between it and its source. */
+static bool has_one_reader(const tn_fusion *f, tn_value value, tn_value source)
 {
-    tn_value source = tn_result_source(f->sizes, result);
+    while (value != source && f->uses[value->id] == 1)
+        value = value->inputs[0];
+    return f->uses[value->id] == 1;
+}
+
+/* Has `value` computed straight into `buffer` if it can be. If `alone`, nothing else may read it there. */
+static bool compute_into(tn_fusion *f, const tn_region *region, tn_value value, int buffer, bool alone)
+{
+    tn_value source = tn_result_source(f->sizes, value);
     const tn_buffer *target = &f->plan->buffers.items[buffer];
     bool is_computed =
         source->primitive != TN_INPUT && !tn_is_weight(source) && source->primitive != TN_PARAMETER;
-    if (is_computed && source->region == region && f->nodes[source->id].buffer < 0 &&
-        (!target->sized_by_data || target->value == source)) {
-        f->nodes[source->id].buffer = buffer;
-        return;
-    }
+    if (!is_computed || source->region != region || f->nodes[source->id].buffer >= 0 ||
+        (target->sized_by_data && target->value != source) || (alone && !has_one_reader(f, value, source)))
+        return false;
+    f->nodes[source->id].buffer = buffer;
+    return true;
+}
+
+static void copy_into(tn_fusion *f, tn_steps *steps, tn_value value, int buffer)
+{
+    tn_value source = tn_result_source(f->sizes, value);
     tn_destination destination = all_of(f, buffer, source);
     write_value(f, steps, source, false, &destination);
+}
+
+/* Has a region's result end up in `buffer`. */
+static void deliver(tn_fusion *f, tn_steps *steps, const tn_region *region, tn_value result, int buffer)
+{
+    if (!compute_into(f, region, result, buffer, false))
+        copy_into(f, steps, result, buffer);
+}
+
+/* The base goes into the result's buffer first, and the step updates it there. */
+static void schedule_scatter(tn_fusion *f, tn_steps *steps, tn_value node, int buffer)
+{
+    tn_step *step = add_step(f, steps, TN_STEP_HEAVY, node);
+    step->result = buffer;
+    add_dense_operands(f, step, 1);
+    tn_value base = node->inputs[0];
+    if (!f->nodes[tn_result_source(f->sizes, base)->id].stored ||
+        !compute_into(f, node->region, base, buffer, true))
+        copy_into(f, steps, base, buffer);
 }
 
 /* ---- Control ---- */
@@ -113,7 +146,7 @@ static void schedule_if(tn_fusion *f, tn_steps *steps, tn_value node)
         }
         schedule_nodes(f, branch, &step->blocks[side]);
     }
-    add_dense_operands(f, step);
+    add_dense_operands(f, step, 0);
 }
 
 /* A carried value lives in one buffer, which ends up holding the loop's result. Its next value goes to
@@ -178,9 +211,10 @@ static void schedule_stored_node(tn_fusion *f, tn_steps *steps, tn_value node, i
     } else if (node->primitive == TN_HOST) {
         tn_step *step = add_step(f, steps, TN_STEP_HOST, node);
         step->result = buffer;
-        add_dense_operands(f, step);
-    } else if (node->primitive == TN_MATMUL || node->primitive == TN_CONVOLUTION ||
-               node->primitive == TN_ATTENTION) {
+        add_dense_operands(f, step, 0);
+    } else if (node->primitive == TN_SCATTER) {
+        schedule_scatter(f, steps, node, buffer);
+    } else if (tn_is_heavy(node)) {
         tn_step *step = add_step(f, steps, TN_STEP_HEAVY, node);
         step->result = buffer;
         tn_heavy_operands(f, step);
@@ -200,6 +234,8 @@ static void schedule_nodes(tn_fusion *f, const tn_region *region, tn_steps *step
 {
     for (int n = region->nodes.count - 1; n >= 0; n--) {
         tn_value node = region->nodes.items[n];
+        for (int i = 0; i < f->nodes[node->id].copies.count; i++)
+            copy_into(f, steps, node, f->nodes[node->id].copies.items[i]);
         if (!f->uses[node->id] || node->primitive == TN_INPUT || tn_is_weight(node) ||
             node->primitive == TN_PARAMETER)
             continue;
@@ -208,7 +244,7 @@ static void schedule_nodes(tn_fusion *f, const tn_region *region, tn_steps *step
         else if (tn_region_count(node))
             (node->primitive == TN_IF ? schedule_if : schedule_loop)(f, steps, node);
         else if (tn_is_effect(node))
-            add_dense_operands(f, add_step(f, steps, TN_STEP_EFFECT, node));
+            add_dense_operands(f, add_step(f, steps, TN_STEP_EFFECT, node), 0);
         else if (f->nodes[node->id].buffer >= 0)
             schedule_stored_node(f, steps, node, f->nodes[node->id].buffer);
     }
@@ -248,13 +284,20 @@ tn_plan *tn_schedule(const tn_graph *graph, const tn_target *target, bool fuse)
             continue;
         }
         plan->outputs[i] = tn_add_buffer(&f, TN_BUFFER_OUTPUT, i, result);
-        deliver(&f, &plan->body, &graph->body, result, plan->outputs[i]);
+        bool is_gradient = i >= plan->output_count - graph->gradient_count;
+        plan->buffers.items[plan->outputs[i]].is_gradient = is_gradient;
+        if (!compute_into(&f, &graph->body, result, plan->outputs[i], is_gradient))
+            TN_PUSH(f.arena, &f.nodes[result->id].copies, plan->outputs[i]);
     }
     schedule_nodes(&f, &graph->body, &plan->body);
     if (fuse)
         tn_attach_epilogues(&f);
     if (fuse && target->starts)
         tn_attach_prologues(&f);
+    if (fuse) {
+        tn_merge_kernels(&f);
+        tn_carry_in_place(&plan->body);
+    }
     number_steps(plan, &plan->body);
     return plan;
 }

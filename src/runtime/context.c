@@ -3,6 +3,7 @@
 
 #include "base/tensor.h"
 #include "ir/builder.h"
+#include "ir/random.h"
 #include "runtime/options.h"
 
 tenon_status tn_reserve_items(void *items_pointer, size_t *capacity, size_t count, size_t item_size,
@@ -33,6 +34,7 @@ tenon_status tenon_context_create(tenon_program *program, tenon_context **out_co
         return tn_out_of_memory(error);
     tn_device *device = context->device = program->device;
     context->program = tn_program_retain(program);
+    context->seed = (uint64_t)program->context_count++ << 32;
     context->states = tn_allocate_zeroed((size_t)program->state_count * sizeof(tn_state));
     tenon_status status = context->states ? TENON_OK : tn_out_of_memory(error);
     if (status == TENON_OK && device->target)
@@ -44,10 +46,23 @@ tenon_status tenon_context_create(tenon_program *program, tenon_context **out_co
     return status;
 }
 
+/* Gives back what the run held. The device must be idle. */
+static void end_run(tenon_context *context)
+{
+    tn_pool_give_back_all(&context->held);
+    for (int i = 0; i < context->pending_count; i++) {
+        tn_pool_give_back(context->pending.items[i].block);
+        context->pending.items[i] = (tn_pending_output){0};
+    }
+    context->pending_count = context->next_step = 0;
+    context->is_left_off = context->has_seeds = false;
+}
+
 void tenon_context_free(tenon_context *context)
 {
     if (!context)
         return;
+    end_run(context);
     tn_free_profile(context);
     if (context->stream)
         context->device->methods->close_stream(context->stream);
@@ -58,6 +73,7 @@ void tenon_context_free(tenon_context *context)
     tn_free(context->states);
     tn_free(context->matched_inputs.items);
     tn_free(context->matched_outputs.items);
+    tn_free(context->gradient_indices.items);
     tn_free(context->dense_inputs.items);
     tn_free(context->binding_table.items);
     tn_free(context->buffers.items);
@@ -70,6 +86,11 @@ void tenon_context_free(tenon_context *context)
 void tenon_context_set_stream(tenon_context *context, void *stream)
 {
     context->foreign_stream = stream;
+}
+
+void tenon_context_set_seed(tenon_context *context, uint64_t seed)
+{
+    context->seed = seed;
 }
 
 const char *tenon_context_warning(const tenon_context *context)
@@ -87,17 +108,30 @@ static tenon_status read_input(void *closure, int index, void *elements, tenon_e
     return input->memory == TENON_MEMORY_HOST ? TENON_OK : tn_wait(context, error);
 }
 
+static bool same_indices(const int *these, const int *those, int count)
+{
+    return count == 0 || memcmp(these, those, (size_t)count * sizeof(int)) == 0;
+}
+
+static bool gives_what_is_asked(const tn_variant *variant, const tn_request *request)
+{
+    const tn_gradient_request *own = &variant->gradients, *asked = &request->gradients;
+    return variant->output_count == request->output_count &&
+           same_indices(variant->outputs, request->outputs, request->output_count) &&
+           own->is_made == asked->is_made && own->seeds_come_late == asked->seeds_come_late &&
+           own->seeded_count == asked->seeded_count && own->variable_count == asked->variable_count &&
+           same_indices(own->indices, asked->indices, own->seeded_count + own->variable_count);
+}
+
 /* Binds the variant's symbols to this run's sizes. False if the request is not of its form. */
 static bool bind_inputs(tenon_context *context, const tn_variant *variant)
 {
     const tn_request *request = &context->request;
-    if (variant->output_count != request->output_count ||
-        (request->output_count &&
-         memcmp(variant->outputs, request->outputs, (size_t)request->output_count * sizeof(int)) != 0))
+    if (!gives_what_is_asked(variant, request))
         return false;
     context->bindings.sizes = variant->sizes;
     context->bindings.table = context->binding_table.items;
-    context->bindings.clock++;
+    tn_bind(&context->bindings, variant->random_key, tn_random_key_part(context->seed));
     for (int i = 0; i < context->program->model->graph.input_count; i++) {
         const tn_expected_input *expected = &variant->inputs[i];
         const tenon_tensor *given = request->inputs[i];
@@ -170,48 +204,51 @@ static tenon_status choose_variant(tenon_context *context, tenon_error *error)
 
 /* ---- Running ---- */
 
-static tenon_status begin(tenon_context *context, const tenon_tensor *inputs, size_t input_count,
-                          size_t output_count, tenon_error *error)
+tenon_status tn_begin_call(tenon_context *context, tenon_error *error)
 {
-    int model_input_count = context->program->model->graph.input_count;
-    output_count += (size_t)context->program->state_count;
-    context->warning = NULL;
-    context->variant = NULL;
-    tn_reset_profile(context);
-    TN_CHECK(TN_RESERVE(&context->matched_inputs, model_input_count, error));
-    TN_CHECK(TN_RESERVE(&context->dense_inputs, model_input_count, error));
-    TN_CHECK(TN_RESERVE(&context->matched_outputs, output_count, error));
-    TN_CHECK(TN_RESERVE(&context->pending, output_count, error));
-    context->request = (tn_request){context->matched_inputs.items, context->matched_outputs.items,
-                                    .read_input = read_input, .closure = context};
-    for (int i = 0; i < model_input_count; i++)
-        context->dense_inputs.items[i] = context->request.inputs[i] = NULL;
-    tn_offer_states(context);
-    TN_CHECK(tn_match_inputs(context->program, inputs, input_count, &context->request, error));
     const tn_device_methods *methods = context->device->methods;
+    context->warning = NULL;
+    tn_reset_profile(context);
     return methods->begin ? methods->begin(context->stream, context->foreign_stream, error) : TENON_OK;
 }
 
-/* Lets the device come to rest, and gives back what the run held. */
-static void end(tenon_context *context)
+tenon_status tn_begin_run(tenon_context *context, const tenon_tensor *inputs, size_t input_count,
+                          size_t seed_count, size_t result_count, tenon_error *error)
 {
-    tn_fault dropped;
-    if (context->device->methods->end)
-        context->device->methods->end(context->stream);
-    else if (context->stream)
-        context->device->methods->wait(context->stream, &dropped, NULL);
-    tn_pool_give_back_all(&context->held);
+    size_t source_count = (size_t)context->program->model->graph.input_count + seed_count;
+    result_count += (size_t)context->program->state_count;
+    end_run(context);
+    context->warning = NULL;
+    context->variant = NULL;
+    tn_reset_profile(context);
+    TN_CHECK(TN_RESERVE(&context->matched_inputs, source_count, error));
+    TN_CHECK(TN_RESERVE(&context->dense_inputs, source_count, error));
+    TN_CHECK(TN_RESERVE(&context->matched_outputs, result_count, error));
+    TN_CHECK(TN_RESERVE(&context->pending, result_count, error));
+    context->pending_count = (int)result_count;
+    context->request = (tn_request){context->matched_inputs.items, context->matched_outputs.items,
+                                    .read_input = read_input, .closure = context};
+    for (size_t i = 0; i < source_count; i++)
+        context->dense_inputs.items[i] = context->request.inputs[i] = NULL;
+    tn_offer_states(context);
+    TN_CHECK(tn_match_inputs(context->program, inputs, input_count, &context->request, error));
+    return tn_begin_call(context, error);
 }
 
-static tenon_status run(tenon_context *context, const tenon_tensor *outputs, size_t output_count,
-                        tenon_error *error)
+tenon_status tn_start_variant(tenon_context *context, tenon_tensor *outputs, size_t output_count,
+                              tenon_error *error)
 {
     TN_CHECK(tn_match_outputs(context->program, outputs, output_count, &context->request, error));
     for (size_t i = 0; i < output_count; i++)
         context->pending.items[i].wanted = &outputs[i];
     tn_request_states(context);
     TN_CHECK(choose_variant(context, error));
-    TN_CHECK(tn_execute(context, error));
+    context->seed++;
+    return tn_place_buffers(context, error);
+}
+
+tenon_status tn_finish_outputs(tenon_context *context, tenon_error *error)
+{
     TN_CHECK(tn_collect_outputs(context, error));
     TN_CHECK(tn_publish_events(context, error));
     if (context->variant->warning && !atomic_exchange(&context->program->has_warned, true))
@@ -219,25 +256,44 @@ static tenon_status run(tenon_context *context, const tenon_tensor *outputs, siz
     return TENON_OK;
 }
 
+tenon_status tn_end_call(tenon_context *context, tenon_status status, bool may_go_on)
+{
+    tn_fault dropped;
+    if (context->device->methods->end)
+        context->device->methods->end(context->stream);
+    else if (context->stream)
+        context->device->methods->wait(context->stream, &dropped, NULL);
+    tn_settle_states(context, status == TENON_OK && context->variant);
+    for (int i = 0; i < context->pending_count; i++) {
+        tn_pending_output *pending = &context->pending.items[i];
+        if (status != TENON_OK)
+            tenon_tensor_free(&pending->result);
+        else if (pending->result.owner)
+            *pending->wanted = pending->result;
+        pending->wanted = NULL;
+        pending->result = (tenon_tensor){0};
+    }
+    context->is_left_off = status == TENON_OK && may_go_on;
+    if (!context->is_left_off)
+        end_run(context);
+    return status;
+}
+
+static tenon_status run(tenon_context *context, tenon_tensor *outputs, size_t output_count,
+                        tenon_error *error)
+{
+    TN_CHECK(tn_start_variant(context, outputs, output_count, error));
+    TN_CHECK(tn_execute(context, INT32_MAX, error));
+    return tn_finish_outputs(context, error);
+}
+
 tenon_status tenon_run(tenon_context *context, const tenon_tensor *inputs, size_t input_count,
                        tenon_tensor *outputs, size_t output_count, tenon_error *error)
 {
     if (!context || (input_count && !inputs) || (output_count && !outputs))
         return tn_null_argument(error, __func__);
-    TN_CHECK(begin(context, inputs, input_count, output_count, error));
-    tenon_status status = run(context, outputs, output_count, error);
-    end(context);
-    tn_settle_states(context, status == TENON_OK);
-    for (size_t i = 0; i < output_count + (size_t)context->program->state_count; i++) {
-        tn_pending_output *pending = &context->pending.items[i];
-        if (status != TENON_OK)
-            tenon_tensor_free(&pending->result);
-        else if (pending->result.owner)
-            outputs[i] = pending->result;
-        tn_pool_give_back(pending->block);
-        *pending = (tn_pending_output){0};
-    }
-    return status;
+    TN_CHECK(tn_begin_run(context, inputs, input_count, 0, output_count, error));
+    return tn_end_call(context, run(context, outputs, output_count, error), false);
 }
 
 static bool is_state_output(const tenon_program *program, int output)
@@ -258,15 +314,15 @@ tenon_status tenon_program_inspect(tenon_program *program, const tenon_tensor *i
     tenon_context *context;
     TN_CHECK(tenon_context_create(program, &context, error));
     int output_count = program->model->graph.output_count;
-    tenon_status status = begin(context, inputs, input_count, (size_t)output_count, error);
+    tenon_status status = tn_begin_run(context, inputs, input_count, 0, (size_t)output_count, error);
     if (status == TENON_OK) {
         for (int i = 0; i < output_count; i++) {
             if (!is_state_output(program, i))
                 context->request.outputs[context->request.output_count++] = i;
         }
         tn_request_states(context);
-        status = tn_show_stage(program, &context->request, stage, out_text, error);
-        end(context);
+        status =
+            tn_end_call(context, tn_show_stage(program, &context->request, stage, out_text, error), false);
     }
     tenon_context_free(context);
     return status;

@@ -24,8 +24,9 @@ typedef struct tn_slot {
 
 /* One output of the run in progress. */
 typedef struct tn_pending_output {
-    const tenon_tensor *wanted; /* the caller's, or a state's */
-    tenon_tensor made;          /* where it is computed */
+    tenon_tensor *wanted; /* the caller's, or a state's; NULL until a call asks for it, and once that ends */
+    bool is_claimed;      /* a call has asked for it */
+    tenon_tensor made;    /* where it is computed */
     int64_t shape[TN_MAX_RANK];
     bool placed;
     tn_block *block;     /* that holds it, unless the caller's memory does */
@@ -57,11 +58,13 @@ struct tenon_context {
     void *foreign_stream;
     const char *warning;
     tn_state *states; /* as the program lists them */
+    uint64_t seed;    /* of the next run's random numbers */
     bool profiles;
     struct tn_profile *profile; /* NULL until a run is profiled */
 
     TN_KEPT_ARRAY(const tenon_tensor *) matched_inputs;
     TN_KEPT_ARRAY(int) matched_outputs;
+    TN_KEPT_ARRAY(int) gradient_indices;
     TN_KEPT_ARRAY(const void *) dense_inputs;
     TN_KEPT_ARRAY(tn_binding) binding_table;
     TN_KEPT_ARRAY(void *) buffers;
@@ -72,8 +75,31 @@ struct tenon_context {
     tn_request request;
     const tn_variant *variant;
     tn_bindings bindings;
-    tn_block *held; /* a list of blocks to give back once the device is idle */
+    tn_block *held; /* a list of blocks to give back once the run is over */
+    int pending_count;
+    int next_step;    /* in the plan's body */
+    bool is_left_off; /* between tenon_forward() and the next run */
+    bool has_seeds;
 };
+
+/* ---- context.c. A run is one call of the API, or a forward call and the backward ones that follow it. ----
+ */
+
+/* Drops a run that was left off, matches the inputs, and begins the first call. */
+tenon_status tn_begin_run(tenon_context *context, const tenon_tensor *inputs, size_t input_count,
+                          size_t seed_count, size_t result_count, tenon_error *error);
+tenon_status tn_begin_call(tenon_context *context, tenon_error *error);
+
+/* Matches the outputs, finds or compiles the variant, and gives its buffers memory. */
+tenon_status tn_start_variant(tenon_context *context, tenon_tensor *outputs, size_t output_count,
+                              tenon_error *error);
+
+/* Once the steps are queued: completes the outputs that this call wants, the profile and the warning. */
+tenon_status tn_finish_outputs(tenon_context *context, tenon_error *error);
+
+/* Hands over those outputs, or frees them, and returns `status`. The run ends unless that is TENON_OK and it
+ * `may_go_on`. */
+tenon_status tn_end_call(tenon_context *context, tenon_status status, bool may_go_on);
 
 /* ---- transfer.c: moving tensors into and out of a run ---- */
 
@@ -95,7 +121,7 @@ tenon_status tn_stage_input(tenon_context *context, int index, tenon_error *erro
 /* Finds memory on the device for an output, whose sizes must be bound. */
 tenon_status tn_place_output(tenon_context *context, int index, tn_value value, tenon_error *error);
 
-/* Moves the caller's outputs to where it wants them, and waits. */
+/* Moves the outputs that this call wants to where it wants them, and waits. */
 tenon_status tn_collect_outputs(tenon_context *context, tenon_error *error);
 
 /* ---- state.c, in the order of a run ---- */
@@ -126,7 +152,12 @@ void tn_free_profile(tenon_context *context);
 
 /* ---- execute.c ---- */
 
-/* Runs the chosen variant, leaving every output placed, though perhaps still queued. */
-tenon_status tn_execute(tenon_context *context, tenon_error *error);
+/* Gives memory to all but the buffers that wait for their steps; and to the inputs that have come since. */
+tenon_status tn_place_buffers(tenon_context *context, tenon_error *error);
+tenon_status tn_place_inputs(tenon_context *context, tenon_error *error);
+
+/* Runs the variant up to the step `end` of its body, or to its last. Every output that this call wants is
+ * then placed, though perhaps still queued. */
+tenon_status tn_execute(tenon_context *context, int end, tenon_error *error);
 
 #endif

@@ -47,10 +47,30 @@ static tenon_status place_buffer(tenon_context *context, int index, tenon_error 
     return TENON_OK;
 }
 
-/* Places all but the buffers whose sizes come from data, which wait for the steps that write them. */
-static tenon_status place_known_buffers(tenon_context *context, tenon_error *error)
+tenon_status tn_place_inputs(tenon_context *context, tenon_error *error)
 {
     const tn_plan *plan = context->variant->plan;
+    int count = plan ? plan->input_buffers.count
+                     : context->program->model->graph.input_count + context->request.gradients.seeded_count;
+    /* The caller's descriptions of the inputs are gone by the time that the seeds come. */
+    int first = context->has_seeds ? context->program->model->graph.input_count : 0;
+    for (int i = 0; i < count; i++) {
+        int index = plan ? plan->buffers.items[plan->input_buffers.items[i]].index : i;
+        /* A growing state is staged already. */
+        if (index >= first && context->request.inputs[index] && !context->dense_inputs.items[index])
+            TN_CHECK(tn_stage_input(context, index, error));
+        if (plan)
+            context->buffers.items[plan->input_buffers.items[i]] = (void *)context->dense_inputs.items[index];
+    }
+    return TENON_OK;
+}
+
+tenon_status tn_place_buffers(tenon_context *context, tenon_error *error)
+{
+    const tn_plan *plan = context->variant->plan;
+    if (!plan)
+        return tn_place_inputs(context, error);
+    TN_CHECK(tn_grow_states(context, error));
     TN_CHECK(TN_RESERVE(&context->buffers, plan->buffers.count, error));
     TN_CHECK(TN_RESERVE(&context->slots, plan->slot_count, error));
     for (int i = 0; i < plan->slot_count; i++)
@@ -58,20 +78,17 @@ static tenon_status place_known_buffers(tenon_context *context, tenon_error *err
     for (int i = 0; i < plan->buffers.count; i++) {
         const tn_buffer *buffer = &plan->buffers.items[i];
         context->buffers.items[i] = context->variant->constants[i];
-        if (buffer->kind == TN_BUFFER_INPUT) {
-            if (!context->dense_inputs.items[buffer->index]) /* as a growing state already is */
-                TN_CHECK(tn_stage_input(context, buffer->index, error));
-            context->buffers.items[i] = (void *)context->dense_inputs.items[buffer->index];
-        } else if (buffer->kind == TN_BUFFER_TEMPORARY && !buffer->sized_by_data) {
+        if (buffer->kind == TN_BUFFER_TEMPORARY && !buffer->sized_by_data) {
             size_t bytes, *wanted = &context->slots.items[buffer->index].wanted_bytes;
             TN_CHECK(bytes_of(context, buffer, &bytes, error));
             *wanted = bytes > *wanted ? bytes : *wanted;
         }
     }
+    TN_CHECK(tn_place_inputs(context, error));
     for (int i = 0; i < plan->buffers.count; i++) {
         const tn_buffer *buffer = &plan->buffers.items[i];
         if ((buffer->kind == TN_BUFFER_TEMPORARY || buffer->kind == TN_BUFFER_OUTPUT) &&
-            !buffer->sized_by_data)
+            !buffer->sized_by_data && !buffer->is_gradient)
             TN_CHECK(place_buffer(context, i, error));
     }
     return TENON_OK;
@@ -220,31 +237,32 @@ static tenon_status run_steps(tenon_context *context, const tn_steps *steps, ten
 static tenon_status receive_result(void *closure, int index, const tn_array *result, tenon_error *error)
 {
     tenon_context *context = closure;
+    if (index >= context->pending_count || !context->pending.items[index].wanted)
+        return TENON_OK;
     TN_CHECK(tn_place_output(context, index, context->variant->graph->body.results.items[index], error));
     tn_array_write(result, context->pending.items[index].made.data);
     return TENON_OK;
 }
 
+/* It cannot leave off, so each backward call evaluates the whole graph. */
 static tenon_status evaluate(tenon_context *context, tenon_error *error)
 {
-    for (int i = 0; i < context->program->model->graph.input_count; i++) {
-        if (context->request.inputs[i])
-            TN_CHECK(tn_stage_input(context, i, error));
-    }
-    return tn_evaluate_graph(context->variant->graph, &context->bindings, context->dense_inputs.items,
-                             receive_result, context, error);
+    const tn_variant *variant = context->variant;
+    return tn_evaluate_graph(context->has_seeds ? variant->graph : variant->lowered, &context->bindings,
+                             context->dense_inputs.items, receive_result, context, error);
 }
 
-tenon_status tn_execute(tenon_context *context, tenon_error *error)
+tenon_status tn_execute(tenon_context *context, int end, tenon_error *error)
 {
     const tn_plan *plan = context->variant->plan;
     if (!plan)
         return evaluate(context, error);
-    TN_CHECK(tn_grow_states(context, error));
-    TN_CHECK(place_known_buffers(context, error));
-    TN_CHECK(run_steps(context, &plan->body, error));
+    for (; context->next_step < end && context->next_step < plan->body.count; context->next_step++)
+        TN_CHECK(run_step(context, plan->body.items[context->next_step], error));
     for (int i = 0; i < plan->output_count; i++) {
-        if (plan->buffers.items[plan->outputs[i]].kind == TN_BUFFER_OUTPUT) /* no step writes an empty one */
+        /* No step writes an empty one. */
+        if (context->pending.items[i].wanted &&
+            plan->buffers.items[plan->outputs[i]].kind == TN_BUFFER_OUTPUT)
             TN_CHECK(place_buffer(context, plan->outputs[i], error));
     }
     return TENON_OK;

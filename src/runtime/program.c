@@ -68,15 +68,19 @@ static tenon_status add_state(tenon_program *program, const char *input_name, co
 
 static tenon_status read_options(tenon_program *program, const tenon_option *options, tenon_error *error)
 {
-    enum { STRICT, DISABLE, PRECISION, STATE, OPTION_COUNT };
+    enum { STRICT, DISABLE, PRECISION, RECOMPUTE, STATE, OPTION_COUNT };
     const char *values[OPTION_COUNT];
-    TN_CHECK(tn_read_options(options,
-                             (const char *[]){"strict", "disable", "precision", STATE_PREFIX "INPUT"},
-                             OPTION_COUNT, values, error));
+    TN_CHECK(tn_read_options(
+        options, (const char *[]){"strict", "disable", "precision", "recompute", STATE_PREFIX "INPUT"},
+        OPTION_COUNT, values, error));
     program->strict = values[STRICT] && strcmp(values[STRICT], "true") == 0;
     if (values[STRICT] && !program->strict && strcmp(values[STRICT], "false") != 0)
         return tn_error(error, TENON_INVALID_ARGUMENT,
                         "\"strict\" must be \"true\" or \"false\", not \"%.100s\"", values[STRICT]);
+    program->recomputes_blocks = values[RECOMPUTE] && strcmp(values[RECOMPUTE], "blocks") == 0;
+    if (values[RECOMPUTE] && !program->recomputes_blocks && strcmp(values[RECOMPUTE], "cheap") != 0)
+        return tn_error(error, TENON_INVALID_ARGUMENT,
+                        "\"recompute\" must be \"cheap\" or \"blocks\", not \"%.100s\"", values[RECOMPUTE]);
     for (; options && options->key; options++) {
         if (strncmp(options->key, STATE_PREFIX, strlen(STATE_PREFIX)) == 0)
             TN_CHECK(add_state(program, options->key + strlen(STATE_PREFIX),

@@ -8,11 +8,20 @@
 
 enum { TN_PASS_SIMPLIFY = 1, TN_PASS_RECOGNISE = 2, TN_PASS_FUSE = 4, TN_PASS_GRAPHS = 8 };
 
+/* The gradient of some outputs, each weighted by a *seed*, with respect to some inputs, the *variables*. */
+typedef struct tn_gradient_request {
+    bool is_made;
+    bool seeds_come_late;
+    int seeded_count, variable_count;
+    const int *indices; /* among the model's outputs, and then among its inputs */
+} tn_gradient_request;
+
 /* What one run asks of a program. */
 typedef struct tn_request {
-    const tenon_tensor **inputs; /* for each input of the model; NULL if it is not fed */
+    const tenon_tensor **inputs; /* for each input of the model, then each seed; NULL if it is not fed */
     int *outputs;                /* indices among the model's outputs: the caller's, then each state's */
     int output_count;
+    tn_gradient_request gradients;
 
     /* Copies a small input's elements to dense host memory. */
     tenon_status (*read_input)(void *closure, int index, void *elements, tenon_error *error);
@@ -37,11 +46,14 @@ typedef struct tn_variant {
     tn_expected_input *inputs;
     const int *outputs;
     int output_count;
-    const tn_graph *lowered;
-    const tn_graph *graph; /* as lowered, if there is no plan */
-    tn_plan *plan;         /* NULL on the reference device */
-    void **constants;      /* by buffer */
-    tn_growth *growths;    /* by state */
+    tn_gradient_request gradients;
+    int *gradient_results; /* by variable: its place among the results, after the outputs; or -1 */
+    tn_size random_key;
+    const tn_graph *lowered; /* whose last results are the seeded outputs */
+    const tn_graph *graph;   /* not optimised, if there is no plan */
+    tn_plan *plan;           /* NULL on the reference device */
+    void **constants;        /* by buffer */
+    tn_growth *growths;      /* by state */
     const char *warning;
 } tn_variant;
 
@@ -57,6 +69,7 @@ struct tenon_program {
     unsigned disabled_passes;
     tn_dtype rounded_dtype; /* for the operands of heavy float32 primitives, or TENON_UNDEFINED */
     bool allows_tf32;
+    bool recomputes_blocks;
     int state_count;
     tn_state_pair *states;
     tn_arena arena;
@@ -66,6 +79,7 @@ struct tenon_program {
     tn_weights weights;
     _Atomic(tn_variant *) newest;
     atomic_bool has_warned;
+    atomic_uint context_count; /* ever made, so that each has random numbers of its own */
 };
 
 tenon_program *tn_program_retain(tenon_program *program);
@@ -76,6 +90,12 @@ tenon_status tn_match_inputs(const tenon_program *program, const tenon_tensor *i
                              tn_request *request, tenon_error *error);
 tenon_status tn_match_outputs(const tenon_program *program, const tenon_tensor *outputs, size_t count,
                               tn_request *request, tenon_error *error);
+
+/* Check what every tensor must be; and one that says where a result goes, and may have no memory yet. */
+tenon_status tn_check_tensor(const tn_device *device, const char *role, const tenon_tensor *tensor,
+                             tenon_error *error);
+tenon_status tn_check_destination(const tn_device *device, const char *role, const tenon_tensor *tensor,
+                                  tenon_error *error);
 
 /* Says that the model has no such input or output, and lists those that it has. */
 tenon_status tn_unknown_name(const char *role, const char *name, const tn_onnx_value *values, int count,

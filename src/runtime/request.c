@@ -61,6 +61,26 @@ static tenon_status check_layout(const char *role, const tenon_tensor *tensor, t
                  : TENON_OK;
 }
 
+tenon_status tn_check_tensor(const tn_device *device, const char *role, const tenon_tensor *tensor,
+                             tenon_error *error)
+{
+    TN_CHECK(check_memory(device, role, tensor, true, error));
+    return check_layout(role, tensor, error);
+}
+
+tenon_status tn_check_destination(const tn_device *device, const char *role, const tenon_tensor *tensor,
+                                  tenon_error *error)
+{
+    if (!tensor->data)
+        return check_memory(device, role, tensor, false, error);
+    TN_CHECK(tn_check_tensor(device, role, tensor, error));
+    if (tn_tensor_is_dense(tensor))
+        return TENON_OK;
+    return tn_error(error, TENON_INVALID_ARGUMENT,
+                    "%s \"%.200s\" has strides; supply dense memory, or let Tenon allocate it", role,
+                    tensor->name);
+}
+
 static tenon_status check_input(const tenon_value_info *declared, const tenon_tensor *input,
                                 tenon_error *error)
 {
@@ -163,14 +183,7 @@ tenon_status tn_match_outputs(const tenon_program *program, const tenon_tensor *
             return tn_unknown_name("output", output->name ? output->name : "", graph->outputs,
                                    graph->output_count, error);
         request->outputs[i] = (int)(declared - graph->outputs);
-        TN_CHECK(check_memory(program->device, "output", output, output->data, error));
-        if (!output->data)
-            continue;
-        TN_CHECK(check_layout("output", output, error));
-        if (!tn_tensor_is_dense(output))
-            return tn_error(error, TENON_INVALID_ARGUMENT,
-                            "output \"%.200s\" has strides; supply dense memory, or let Tenon allocate it",
-                            output->name);
+        TN_CHECK(tn_check_destination(program->device, "output", output, error));
     }
     return TENON_OK;
 }

@@ -72,15 +72,16 @@ double tn_step_bytes(const tn_plan *plan, const tn_step *step, tn_bindings *bind
     count_kernel(&t, step->prologue, false);
     count_kernel(&t, step->bias, false);
     count_kernel(&t, step->kernel, true);
+    tn_value written = step->node->primitive == TN_SCATTER ? step->node->inputs[1] : step->node;
     if (step->result >= 0)
-        count_elements(&t, step->result, true, product(bindings, step->node->dims, step->node->rank, ~0u));
+        count_elements(&t, step->result, true, product(bindings, written->dims, written->rank, ~0u));
     return t.bytes;
 }
 
 double tn_step_operations(const tn_step *step, tn_bindings *bindings)
 {
     tn_value node = step->node;
-    if (step->kind != TN_STEP_HEAVY)
+    if (step->kind != TN_STEP_HEAVY || !tn_is_heavy(node))
         return 0;
     tn_value first = node->inputs[0], second = node->inputs[1];
     double results = product(bindings, node->dims, node->rank, ~0u);
@@ -88,7 +89,9 @@ double tn_step_operations(const tn_step *step, tn_bindings *bindings)
         return 2 * results * (double)tn_size_value(bindings, first->dims[first->rank - 1]);
     if (node->primitive == TN_CONVOLUTION)
         return 2 * results * product(bindings, second->dims + 1, second->rank - 1, ~0u);
-    /* Attention's two products, over hidden keys too. */
-    return 2 * (product(bindings, first->dims, 4, ~0u) + results) *
-           (double)tn_size_value(bindings, second->dims[2]);
+    /* Attention's two products, or its gradient's five, over hidden keys too. */
+    double depth = (double)tn_size_value(bindings, first->dims[3]),
+           width = (double)tn_size_value(bindings, node->inputs[2]->dims[3]);
+    return 2 * product(bindings, first->dims, 3, ~0u) * (double)tn_size_value(bindings, second->dims[2]) *
+           (node->primitive == TN_ATTENTION ? depth + width : 3 * depth + 2 * width);
 }

@@ -1,5 +1,5 @@
 /* Moving tensors into and out of a run. Kernels see only dense, aligned tensors on their own device, and
- * outputs that overlap nothing; whatever the caller gives in another form is copied here. */
+ * outputs that spoil no input; whatever the caller gives in another form is copied here. */
 #include "base/tensor.h"
 #include "runtime/context.h"
 
@@ -72,13 +72,20 @@ tenon_status tn_stage_input(tenon_context *context, int index, tenon_error *erro
     return TENON_OK;
 }
 
-static bool overlaps_an_input(const tenon_context *context, const tenon_tensor *output)
+/* Whether computing an output in this memory would change an input that is still to be read. */
+static bool spoils_an_input(tenon_context *context, int index, const tenon_tensor *output)
 {
+    const tn_plan *plan = context->variant->plan;
     uintptr_t start = (uintptr_t)output->data, end = start + tn_tensor_bytes(output);
-    for (int i = 0; i < context->program->model->graph.input_count; i++) {
-        const tenon_tensor *input = context->request.inputs[i];
-        uintptr_t first = (uintptr_t)context->dense_inputs.items[i];
-        if (first && first < end && start < first + tn_tensor_bytes(input))
+    for (int i = 0; plan && i < plan->input_buffers.count; i++) {
+        int input = plan->input_buffers.items[i];
+        const tn_buffer *buffer = &plan->buffers.items[input];
+        uintptr_t first = (uintptr_t)context->buffers.items[input];
+        if (!first || first >= end)
+            continue;
+        size_t bytes =
+            (size_t)tn_size_value(&context->bindings, buffer->count) * tenon_dtype_size(buffer->value->dtype);
+        if (start < first + bytes && (first != start || !tn_may_overwrite(plan, input, plan->outputs[index])))
             return true;
     }
     return false;
@@ -87,10 +94,7 @@ static bool overlaps_an_input(const tenon_context *context, const tenon_tensor *
 static tenon_status check_supplied_output(const tenon_tensor *supplied, const tenon_tensor *made,
                                           tenon_error *error)
 {
-    bool same = supplied->dtype == made->dtype && supplied->rank == made->rank;
-    for (int axis = 0; same && axis < made->rank; axis++)
-        same = supplied->shape[axis] == made->shape[axis];
-    if (same)
+    if (tn_has_type_and_shape(supplied, made))
         return TENON_OK;
     tn_shape_text given, needed;
     return tn_error(
@@ -105,7 +109,8 @@ static tenon_status check_supplied_output(const tenon_tensor *supplied, const te
 tenon_status tn_place_output(tenon_context *context, int index, tn_value value, tenon_error *error)
 {
     tn_pending_output *pending = &context->pending.items[index];
-    const tenon_tensor *wanted = pending->wanted;
+    static const tenon_tensor unclaimed = {""};
+    const tenon_tensor *wanted = pending->wanted ? pending->wanted : &unclaimed;
     tn_device *device = context->device;
     if (pending->placed)
         return TENON_OK;
@@ -116,7 +121,7 @@ tenon_status tn_place_output(tenon_context *context, int index, tn_value value, 
                                    NULL,         wanted->data, device->memory, device->index};
     if (wanted->data)
         TN_CHECK(check_supplied_output(wanted, &pending->made, error));
-    if (!wanted->data || !is_usable_in_place(device, wanted) || overlaps_an_input(context, wanted)) {
+    if (!wanted->data || !is_usable_in_place(device, wanted) || spoils_an_input(context, index, wanted)) {
         TN_CHECK(tn_pool_take(&device->pool, tn_tensor_bytes(&pending->made), &pending->block, error));
         pending->made.data = pending->block->memory;
     }
@@ -136,11 +141,14 @@ static tenon_status collect_output(tenon_context *context, int index, tenon_erro
 {
     tn_pending_output *pending = &context->pending.items[index];
     const tenon_tensor *wanted = pending->wanted;
-    if (wanted->data)
-        return pending->block ? tn_copy(context, &pending->made, wanted->data, wanted->memory, error)
-                              : TENON_OK;
-
+    if (wanted->data && !pending->block)
+        return TENON_OK;
+    if (wanted->data) {
+        TN_CHECK(check_supplied_output(wanted, &pending->made, error));
+        return tn_copy(context, &pending->made, wanted->data, wanted->memory, error);
+    }
     pending->result = pending->made;
+    pending->result.name = wanted->name;
     if (wanted->memory != pending->made.memory) {
         tn_hold(context, pending->block);
         pending->block = NULL;
@@ -156,13 +164,15 @@ static tenon_status collect_output(tenon_context *context, int index, tenon_erro
 
 tenon_status tn_collect_outputs(tenon_context *context, tenon_error *error)
 {
-    int count = context->request.output_count - context->program->state_count;
-    for (int i = 0; i < count; i++)
-        TN_CHECK(collect_output(context, i, error));
+    int count = context->pending_count - context->program->state_count;
+    for (int i = 0; i < count; i++) {
+        if (context->pending.items[i].wanted)
+            TN_CHECK(collect_output(context, i, error));
+    }
     TN_CHECK(tn_wait(context, error));
     for (int i = 0; i < count; i++) {
         tn_pending_output *pending = &context->pending.items[i];
-        if (pending->wanted->data)
+        if (!pending->wanted || pending->wanted->data)
             continue;
         tn_block *block = pending->block;
         pending->block = NULL;

@@ -1,5 +1,6 @@
 /* Compiling one variant: the model, and one run's sizes as examples, through every pass. */
 #include "base/tensor.h"
+#include "ir/random.h"
 #include "onnx/import.h"
 #include "passes/passes.h"
 #include "runtime/program.h"
@@ -66,7 +67,13 @@ static void lower(void *argument)
             shape.dims[axis] = size_of_axis(c, &named_sizes, i, axis);
         inputs[i] = tn_graph_input(c->builder, i, given->dtype, &shape);
     }
-    tn_import(c->builder, model, inputs, c->request->outputs, c->request->output_count);
+    const tn_request *request = c->request;
+    int count = request->output_count + request->gradients.seeded_count,
+        *outputs = TN_NEW(c->arena, int, count);
+    for (int i = 0; i < count; i++)
+        outputs[i] = i < request->output_count ? request->outputs[i]
+                                               : request->gradients.indices[i - request->output_count];
+    tn_import(c->builder, model, inputs, outputs, count);
 }
 
 /* Sizes of 0 and 1 are constants by the time that they clash, so the error also shows where they came from.
@@ -91,6 +98,8 @@ static const tn_graph *lower_model(compilation *c)
     c->builder = tn_builder_create(c->arena, c->variant->sizes);
     c->builder->guard_input = guard_input;
     c->builder->closure = c;
+    c->builder->random_key = c->variant->random_key =
+        tn_size_input_symbol(c->variant->sizes, "random", 0, TN_RANDOM_KEY_LIMIT, 0);
     tenon_error error;
     if (tn_try(c->arena, lower, c, &error) == TENON_OK)
         return c->builder->graph;
@@ -142,6 +151,7 @@ static void plan(compilation *c)
     plan->forgoes_graphs = c->program->disabled_passes & TN_PASS_GRAPHS;
     plan->allows_tf32 = c->program->allows_tf32;
     tn_plan_memory(plan);
+    tn_find_stages(plan, c->program->model->graph.input_count);
     if (stops_at(c, "plan")) {
         tn_print_plan(&c->text, plan);
     } else if (stops_at(c, "kernels")) {
@@ -164,7 +174,33 @@ static const tn_graph *arrange(const compilation *c)
         graph = tn_chunk_losses(tn_reuse_log_probabilities(graph), target);
         graph = target->merges_siblings ? tn_merge_siblings(graph) : graph;
     }
-    return program->rounded_dtype ? tn_lower_precision(graph, program->rounded_dtype) : graph;
+    return program->rounded_dtype
+               ? tn_lower_precision(graph, program->rounded_dtype, c->request->gradients.is_made)
+               : graph;
+}
+
+static tn_value seed_input(tn_builder *b, void *closure, int index, tn_value result)
+{
+    const compilation *c = closure;
+    tn_shape shape = tn_shape_of(result);
+    return tn_graph_input(b, c->program->model->graph.input_count + index, result->dtype, &shape);
+}
+
+static const tn_graph *differentiate(compilation *c, bool simplify)
+{
+    const tn_gradient_request *request = &c->variant->gradients;
+    if (!request->is_made)
+        return c->variant->graph;
+    tn_derivative derivative = {.seeded_count = request->seeded_count,
+                                .variable_count = request->variable_count,
+                                .variables = request->indices + request->seeded_count,
+                                .seed = seed_input,
+                                .closure = c,
+                                .seeds_come_late = request->seeds_come_late,
+                                .refuses_flat_paths = !request->seeds_come_late,
+                                .recomputes_blocks = c->program->recomputes_blocks};
+    c->variant->gradient_results = TN_NEW(c->arena, int, request->variable_count);
+    return tn_add_backward_pass(c->variant->graph, &derivative, simplify, c->variant->gradient_results);
 }
 
 static const tn_graph *decompose(const compilation *c, bool simplify)
@@ -184,6 +220,9 @@ static void compile(void *argument)
     variant->inputs = TN_NEW(c->arena, tn_expected_input, c->program->model->graph.input_count);
     variant->output_count = c->request->output_count;
     variant->outputs = TN_COPY(c->arena, c->request->outputs, c->request->output_count);
+    variant->gradients = c->request->gradients;
+    variant->gradients.indices = TN_COPY(c->arena, variant->gradients.indices,
+                                         variant->gradients.seeded_count + variant->gradients.variable_count);
 
     int state_count = c->program->state_count;
     variant->growths = TN_NEW(c->arena, tn_growth, state_count);
@@ -194,10 +233,15 @@ static void compile(void *argument)
     bool simplify = !(c->program->disabled_passes & TN_PASS_SIMPLIFY);
     bool recognise = !(c->program->disabled_passes & TN_PASS_RECOGNISE);
     variant->lowered = lower_model(c);
-    if (finish_pass(c, "lower", variant->lowered) && target &&
-        finish_pass(c, "simplify", simplify ? tn_simplify(variant->graph) : variant->graph) &&
-        finish_pass(c, "recognise", recognise ? tn_recognise(variant->graph) : variant->graph) &&
-        finish_pass(c, "arrange", arrange(c)) && finish_pass(c, "decompose", decompose(c, simplify)))
+    if (!finish_pass(c, "lower", variant->lowered))
+        return;
+    if (!target)
+        finish_pass(c, "differentiate", differentiate(c, false));
+    else if (finish_pass(c, "simplify", simplify ? tn_simplify(variant->graph) : variant->graph) &&
+             finish_pass(c, "recognise", recognise ? tn_recognise(variant->graph) : variant->graph) &&
+             finish_pass(c, "arrange", arrange(c)) &&
+             finish_pass(c, "differentiate", differentiate(c, simplify)) &&
+             finish_pass(c, "decompose", decompose(c, simplify)))
         plan(c);
 }
 
@@ -229,8 +273,8 @@ tenon_status tn_compile_variant(tenon_program *program, const tn_request *reques
 tenon_status tn_show_stage(tenon_program *program, const tn_request *request, const char *stage,
                            char **out_text, tenon_error *error)
 {
-    static const char *const stages[] = {"lower",     "simplify", "recognise", "arrange",
-                                         "decompose", "plan",     "kernels"};
+    static const char *const stages[] = {"lower",         "simplify",  "recognise", "arrange",
+                                         "differentiate", "decompose", "plan",      "kernels"};
     int known_count = program->device->target ? TN_COUNT_OF(stages) : 1, found = 0;
     while (found < known_count && strcmp(stage, stages[found]) != 0)
         found++;

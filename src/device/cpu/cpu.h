@@ -39,4 +39,8 @@ tn_cpu_heavy_step *tn_cpu_prepare_heavy(const tn_cpu *cpu, const tn_plan *plan, 
                                         tn_weights *weights);
 bool tn_cpu_run_heavy(tn_cpu_stream *stream, const tn_step *step, const tn_frame *frame);
 
+/* ---- scatter.c ---- */
+
+void tn_cpu_scatter(const tn_cpu_stream *stream, const tn_step *step, const tn_frame *frame);
+
 #endif

@@ -54,7 +54,7 @@ static void prepare(tn_device *device, tn_plan *plan, tn_weights *weights)
         tn_step *step = plan->all_steps.items[i];
         if (step->kind == TN_STEP_KERNEL)
             step->prepared = tn_cpu_prepare_kernel(cpu, plan->arena, step->kernel);
-        else if (step->kind == TN_STEP_HEAVY)
+        else if (step->kind == TN_STEP_HEAVY && tn_is_heavy(step->node))
             step->prepared = tn_cpu_prepare_heavy(cpu, plan, step, weights);
     }
 }
@@ -87,6 +87,10 @@ static void close_stream(tn_stream *opaque)
 static tenon_status launch(tn_stream *opaque, const tn_step *step, const tn_frame *frame, tenon_error *error)
 {
     tn_cpu_stream *stream = (tn_cpu_stream *)opaque;
+    if (step->kind == TN_STEP_HEAVY && step->node->primitive == TN_SCATTER) {
+        tn_cpu_scatter(stream, step, frame);
+        return TENON_OK;
+    }
     bool ran = step->kind == TN_STEP_KERNEL ? tn_cpu_run_kernel(stream, step->prepared, frame)
                                             : tn_cpu_run_heavy(stream, step, frame);
     return ran ? TENON_OK : tn_out_of_memory(error);

@@ -13,6 +13,8 @@ struct tn_cpu_heavy_step {
 static bool keeps(tn_sizes *sizes, tn_value heavy)
 {
     (void)sizes;
+    if (heavy->primitive == TN_ATTENTION_GRADIENT || (heavy->primitive == TN_ATTENTION && heavy->size_count))
+        return false;
     return tn_compute_dtype(heavy->dtype) == TN_F32 &&
            (heavy->primitive != TN_CONVOLUTION || heavy->rank - 2 <= TN_MAX_SPATIAL_RANK);
 }

@@ -9,7 +9,7 @@
 static bool keeps(tn_sizes *sizes, tn_value heavy)
 {
     if (heavy->primitive == TN_ATTENTION)
-        return tn_gpu_keeps_attention(sizes, heavy);
+        return heavy->attributes.attention.dropout == 0 && tn_gpu_keeps_attention(sizes, heavy);
     return heavy->primitive == TN_MATMUL && tn_is_float(heavy->dtype);
 }
 

@@ -1,6 +1,8 @@
 /* Arithmetic, comparisons, logic and casts. Most are one elementwise function, named by the row's variant. */
 #include <math.h>
 
+#include <inttypes.h>
+
 #include "onnx/ops/ops.h"
 
 static void lower_unary(tn_builder *b, const tn_operation *op)
@@ -170,19 +172,29 @@ static double known_number(tn_builder *b, const tn_operation *op, int index, con
     return tn_scalar_cast(*value, x->dtype, TN_F64).real;
 }
 
+/* `seed` chooses among sequences of masks. It does not make one run's mask the same as the next's. */
 static void lower_dropout(tn_builder *b, const tn_operation *op)
 {
     tn_value x = tn_input(b, op, 0);
-    if (known_number(b, op, 2, "training_mode", 0) != 0 && known_number(b, op, 1, "ratio", 0.5) != 0)
-        tn_fail(b, TENON_UNSUPPORTED,
-                "training_mode is true, and Tenon cannot draw random numbers; export the model in "
-                "evaluation mode");
-    tn_set_output(op, 0, x);
-    if (tn_wants_output(op, 1)) {
-        tn_shape shape = tn_shape_of(x);
-        tn_set_output(op, 1,
-                      tn_broadcast_to(b, tn_integer(b, op->opset < 10 ? x->dtype : TN_BOOL, 1), &shape));
-    }
+    tn_shape shape = tn_shape_of(x);
+    double ratio = known_number(b, op, 2, "training_mode", 0) != 0 ? known_number(b, op, 1, "ratio", 0.5) : 0;
+    if (!(ratio >= 0 && ratio <= 1))
+        tn_fail(b, TENON_INVALID_ARGUMENT, "the ratio is %g, but must be from 0 to 1", ratio);
+    const char *name = tn_format(b->arena, "%" PRId64 " %s", tn_attribute_int(b, op, "seed", 0),
+                                 op->output_count ? op->node->outputs[0] : "");
+    tn_size key = ratio > 0 ? tn_random_key(b, name) : NULL;
+    tn_set_output(op, 0, key ? tn_drop_out(b, tn_typed_input(b, op, 0, TN_ON_FLOATS), ratio, key) : x);
+    if (tn_wants_output(op, 1))
+        tn_set_output(
+            op, 1,
+            key ? tn_dropout_mask(b, &shape, ratio, key)
+                : tn_broadcast_to(b, tn_integer(b, op->opset < 10 ? x->dtype : TN_BOOL, 1), &shape));
+}
+
+static void lower_detach(tn_builder *b, const tn_operation *op)
+{
+    tn_value x = tn_input(b, op, 0);
+    tn_set_output(op, 0, tn_is_float(x->dtype) ? tn_unary(b, TN_DETACH, x) : x);
 }
 
 const tn_onnx_op tn_elementwise_ops[] = {
@@ -206,6 +218,7 @@ const tn_onnx_op tn_elementwise_ops[] = {
     {"Clip", 6, {1, 3}, lower_clip},
     {"Cos", 7, {1, 1}, lower_unary, TN_COS},
     {"Cosh", 9, {1, 1}, lower_unary, TN_COSH},
+    {"Detach", 1, {1, 1}, lower_detach, .domain = TN_OWN_DOMAIN},
     {"Div", 7, {2, 2}, lower_binary, TN_DIV},
     {"Dropout", 7, {1, 3}, lower_dropout},
     {"Equal", 7, {2, 2}, lower_binary, TN_EQUAL},

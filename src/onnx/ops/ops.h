@@ -17,6 +17,9 @@ extern const tn_onnx_op tn_activation_ops[], tn_attention_ops[], tn_control_ops[
 /* The domain of ONNX Runtime's own operators. */
 #define TN_MICROSOFT "com.microsoft"
 
+/* For what PyTorch can say and ONNX cannot. */
+#define TN_OWN_DOMAIN "tenon"
+
 /* ---- Inputs. `what` names the operand in errors. ---- */
 
 /* A required input whose type is among `kinds`: TN_ON_FLOATS, TN_ON_INTEGERS and the like. */

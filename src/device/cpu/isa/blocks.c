@@ -5,6 +5,7 @@
 
 #include "device/cpu/isa/name.h"
 #include "device/cpu/vector_math.h"
+#include "ir/random.h"
 
 #define MATH TN_FOR_ISA(tn_vector_math)
 extern const tn_vector_math MATH;
@@ -66,6 +67,8 @@ typedef uint64_t u64 UNALIGNED;
             ((type *)out)[i] = ((const u8 *)xs)[i] ? y : z;            \
         }                                                              \
     }
+
+BINARY(random_i64, f32, u64, tn_random(x, y))
 
 #define FROM_VECTOR_MATH(name, function) \
     BLOCK_FUNCTION(name)                 \
@@ -312,72 +315,70 @@ static int64_t check_indices(int64_t *restrict out, const void *indices, int64_t
     return first_bad;
 }
 
-const tn_block_routines
-    TN_FOR_ISA(tn_block_routines) = {
-        .functions =
-            {
-                [TN_F32] = {FLOAT_ROW(f32), [TN_EXP] = exp_f32, [TN_LOG] = log_f32, [TN_TANH] = tanh_f32,
-                            [TN_ERF] = erf_f32, [TN_SIGMOID] = sigmoid_f32, [TN_SIN] = sin_f32,
-                            [TN_COS] = cos_f32, [TN_SELECT] = select_u32},
-                [TN_F64] = {FLOAT_ROW(f64), [TN_EXP] = exp_f64, [TN_LOG] = log_f64, [TN_SELECT] = select_u64},
-                [TN_I64] = {ARITHMETIC_ROW(i64),
-                            COMPARISON_ROW(i64), [TN_NEG] = neg_i64, [TN_ABS] = abs_i64, [TN_AND] = and_i64,
-                            [TN_OR] = or_i64, [TN_XOR] = xor_i64, [TN_SELECT] = select_u64},
-                [TN_U64] = {[TN_ADD] = add_i64,
-                            [TN_SUB] = sub_i64,
-                            [TN_MUL] = mul_i64,
-                            [TN_AND] = and_i64,
-                            [TN_OR] = or_i64,
-                            [TN_XOR] = xor_i64,
-                            [TN_SELECT] = select_u64},
-                [TN_BOOL] = {[TN_NOT] = not_bool,
-                             [TN_AND] = and_bool,
-                             [TN_MIN] = and_bool,
-                             [TN_OR] = or_bool,
-                             [TN_MAX] = or_bool,
-                             [TN_XOR] = xor_bool,
-                             [TN_EQUAL] = equal_bool,
-                             [TN_SELECT] = select_u8},
-            },
-        .with_scalar = {[TN_F32] = {ARITHMETIC_ROW(f32_scalar)},
-                        [TN_F64] = {ARITHMETIC_ROW(f64_scalar)},
-                        [TN_I64] = {ARITHMETIC_ROW(i64_scalar)}},
-        .casts =
-            {
-                [TN_F32] = {[TN_F64] = f32_to_f64,
-                            [TN_I64] = f32_to_i64,
-                            [TN_BOOL] = f32_to_bool,
-                            [TN_F16] = f32_to_f16,
-                            [TN_BF16] = f32_to_bf16},
-                [TN_F64] = {[TN_F32] = f64_to_f32, [TN_I64] = f64_to_i64, [TN_BOOL] = f64_to_bool},
-                [TN_I64] = {[TN_F32] = i64_to_f32,
-                            [TN_F64] = i64_to_f64,
-                            [TN_BOOL] = i64_to_bool,
-                            [TN_I8] = i64_to_u8,
-                            [TN_U8] = i64_to_u8,
-                            [TN_I16] = i64_to_u16,
-                            [TN_U16] = i64_to_u16,
-                            [TN_I32] = i64_to_u32,
-                            [TN_U32] = i64_to_u32},
-                [TN_BOOL] = {[TN_F32] = u8_to_f32,
-                             [TN_F64] = u8_to_f64,
-                             [TN_I64] = u8_to_i64,
-                             [TN_BOOL] = u8_to_bool},
-                [TN_F16][TN_F32] = f16_to_f32,
-                [TN_BF16][TN_F32] = bf16_to_f32,
-                [TN_I8][TN_I64] = i8_to_i64,
-                [TN_I16][TN_I64] = i16_to_i64,
-                [TN_I32][TN_I64] = i32_to_i64,
-                [TN_U8][TN_I64] = u8_to_i64,
-                [TN_U16][TN_I64] = u16_to_i64,
-                [TN_U32][TN_I64] = u32_to_i64,
-            },
-        .folds = REDUCTION_TABLE(fold),
-        .accumulations = REDUCTION_TABLE(accumulate),
-        .reads = BY_SIZE(read),
-        .writes = BY_SIZE(write),
-        .picks = BY_SIZE(pick),
-        .offsets = offsets,
-        .check_indices = check_indices,
-        .math = &MATH,
+const tn_block_routines TN_FOR_ISA(tn_block_routines) = {
+    .functions =
+        {
+            [TN_F32] = {FLOAT_ROW(f32), [TN_EXP] = exp_f32, [TN_LOG] = log_f32, [TN_TANH] = tanh_f32,
+                        [TN_ERF] = erf_f32, [TN_SIGMOID] = sigmoid_f32, [TN_SIN] = sin_f32,
+                        [TN_COS] = cos_f32, [TN_SELECT] = select_u32},
+            [TN_F64] = {FLOAT_ROW(f64), [TN_EXP] = exp_f64, [TN_LOG] = log_f64, [TN_SELECT] = select_u64},
+            [TN_I64] =
+                {ARITHMETIC_ROW(i64),
+                 COMPARISON_ROW(i64), [TN_NEG] = neg_i64, [TN_ABS] = abs_i64, [TN_AND] = and_i64,
+                 [TN_OR] = or_i64, [TN_XOR] = xor_i64, [TN_RANDOM] = random_i64, [TN_SELECT] = select_u64},
+            [TN_U64] = {[TN_ADD] = add_i64,
+                        [TN_SUB] = sub_i64,
+                        [TN_MUL] = mul_i64,
+                        [TN_AND] = and_i64,
+                        [TN_OR] = or_i64,
+                        [TN_XOR] = xor_i64,
+                        [TN_SELECT] = select_u64},
+            [TN_BOOL] = {[TN_NOT] = not_bool,
+                         [TN_AND] = and_bool,
+                         [TN_MIN] = and_bool,
+                         [TN_OR] = or_bool,
+                         [TN_MAX] = or_bool,
+                         [TN_XOR] = xor_bool,
+                         [TN_EQUAL] = equal_bool,
+                         [TN_SELECT] = select_u8},
+        },
+    .with_scalar = {[TN_F32] = {ARITHMETIC_ROW(f32_scalar)},
+                    [TN_F64] = {ARITHMETIC_ROW(f64_scalar)},
+                    [TN_I64] = {ARITHMETIC_ROW(i64_scalar)}},
+    .casts =
+        {
+            [TN_F32] = {[TN_F64] = f32_to_f64,
+                        [TN_I64] = f32_to_i64,
+                        [TN_BOOL] = f32_to_bool,
+                        [TN_F16] = f32_to_f16,
+                        [TN_BF16] = f32_to_bf16},
+            [TN_F64] = {[TN_F32] = f64_to_f32, [TN_I64] = f64_to_i64, [TN_BOOL] = f64_to_bool},
+            [TN_I64] = {[TN_F32] = i64_to_f32,
+                        [TN_F64] = i64_to_f64,
+                        [TN_BOOL] = i64_to_bool,
+                        [TN_I8] = i64_to_u8,
+                        [TN_U8] = i64_to_u8,
+                        [TN_I16] = i64_to_u16,
+                        [TN_U16] = i64_to_u16,
+                        [TN_I32] = i64_to_u32,
+                        [TN_U32] = i64_to_u32},
+            [TN_BOOL] =
+                {[TN_F32] = u8_to_f32, [TN_F64] = u8_to_f64, [TN_I64] = u8_to_i64, [TN_BOOL] = u8_to_bool},
+            [TN_F16][TN_F32] = f16_to_f32,
+            [TN_BF16][TN_F32] = bf16_to_f32,
+            [TN_I8][TN_I64] = i8_to_i64,
+            [TN_I16][TN_I64] = i16_to_i64,
+            [TN_I32][TN_I64] = i32_to_i64,
+            [TN_U8][TN_I64] = u8_to_i64,
+            [TN_U16][TN_I64] = u16_to_i64,
+            [TN_U32][TN_I64] = u32_to_i64,
+        },
+    .folds = REDUCTION_TABLE(fold),
+    .accumulations = REDUCTION_TABLE(accumulate),
+    .reads = BY_SIZE(read),
+    .writes = BY_SIZE(write),
+    .picks = BY_SIZE(pick),
+    .offsets = offsets,
+    .check_indices = check_indices,
+    .math = &MATH,
 };

@@ -120,6 +120,20 @@ COMPARISON(equal, a == b)
 COMPARISON(less, a < b)
 COMPARISON(less_equal, a <= b)
 
+/* As in ir/random.h. */
+DEVICE u32 mix_bits(u32 x)
+{
+    x = (x ^ x >> 16) * 0x85ebca6bu;
+    x = (x ^ x >> 13) * 0xc2b2ae35u;
+    return x ^ x >> 16;
+}
+
+DEVICE f32 do_random(u64 counter, u64 key)
+{
+    u32 low = (u32)counter + (u32)key, high = (u32)(counter >> 32) * 0x9e3779b9u + (u32)(key >> 32);
+    return (f32)(mix_bits(mix_bits(low) ^ high) >> 8) * 0x1p-24f;
+}
+
 template <class T> DEVICE T do_abs(T a)
 {
     if constexpr (is_float<T>)

@@ -1,0 +1,50 @@
+"""A model's forward pass, and the backward pass that may follow it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tenon import _core, _tensors
+from tenon._session import _name_bytes
+
+
+class Tape:
+    """Runs a forward pass, and keeps what its backward pass needs for as long as it lives.
+
+    The feed and `outputs` must not be changed in place before the last call of `backward`.
+
+    Args:
+        of: The outputs whose gradients `backward` will be given.
+        by: The inputs whose gradients it will be asked for.
+        seed: Of the random numbers.
+    """
+
+    def __init__(
+        self,
+        program: "_core._Program",
+        output_names: Iterable[str],
+        feed: Mapping[str, Any],
+        of: Iterable[str],
+        by: Iterable[str],
+        seed: int = 0,
+    ) -> None:
+        converted, self._placement = _tensors.convert_feed(feed, {})
+        names = tuple(map(_name_bytes, of)), tuple(map(_name_bytes, by))
+        outputs, self._tape = _core.forward(
+            program, tuple(output_names), converted, self._placement, *names, seed
+        )
+        self.outputs = self._wrap(outputs)
+
+    def backward(self, input_names: Iterable[str], seeds: Mapping[str, Any] = {}) -> list[Any]:
+        """The gradients of these inputs, with None for those that have none.
+
+        Only the first call takes `seeds`, the gradients of the outputs by name.
+        """
+        converted, _ = _tensors.convert_feed(seeds, {})
+        return self._wrap(
+            _core.backward(self._tape, tuple(input_names), converted, self._placement)
+        )
+
+    def _wrap(self, results: list[Any]) -> list[Any]:
+        if not self._placement.as_torch:
+            return results
+        return [None if each is None else _tensors.to_torch([each])[0] for each in results]

@@ -113,19 +113,6 @@ void tn_gpu_note_bias(tn_gpu_stream *stream, const tn_step *step)
             stream->summaries[i].tile_keys = 0;
 }
 
-static tenon_status make_room(tn_gpu_stream *stream, tn_gpu_summary *summary, size_t bytes,
-                              tenon_error *error)
-{
-    if (summary->block && summary->block->bytes >= bytes)
-        return TENON_OK;
-    if (summary->block) {
-        TN_CHECK(tn_gpu_synchronize(stream, error));
-        tn_pool_give_back(summary->block);
-        summary->block = NULL;
-    }
-    return tn_pool_take(&stream->gpu->device.pool, bytes, &summary->block, error);
-}
-
 tenon_status tn_gpu_summarise_bias(tn_gpu_stream *stream, const tn_step *step, const tn_frame *frame,
                                    tn_attention_method method, tn_index_width width,
                                    tn_gpu_attention_arguments *arguments, tenon_error *error)
@@ -144,9 +131,9 @@ tenon_status tn_gpu_summarise_bias(tn_gpu_stream *stream, const tn_step *step, c
         return TENON_OK;
     }
     summary->tile_keys = 0;
-    TN_CHECK(make_room(stream, summary,
-                       (size_t)(rows * (1 + tn_divide_up(arguments->keys, tiling->keys)) * ENTRY_BYTES),
-                       error));
+    TN_CHECK(tn_gpu_reserve(stream, &summary->block,
+                            (size_t)(rows * (1 + tn_divide_up(arguments->keys, tiling->keys)) * ENTRY_BYTES),
+                            error));
     arguments->summary = tn_cuda_address(summary->block->memory);
     CUfunction function;
     TN_CHECK(tn_gpu_find_attention_code(stream, &attention->methods[method].summarise, width, 0, &function,

@@ -8,6 +8,7 @@
 #include "device/gpu/matmul.h"
 #include "device/gpu/matvec.h"
 #include "device/gpu/modules.h"
+#include "device/gpu/scatter.h"
 
 tenon_status tn_gpu_enter(tn_gpu *gpu, tenon_error *error)
 {
@@ -81,6 +82,11 @@ static void prepare(tn_device *device, tn_plan *plan, tn_weights *weights)
             TN_PUSH(plan->arena, &kernels, &likely->attend.kernel);
             if (likely->summarise.kernel.source)
                 TN_PUSH(plan->arena, &kernels, &likely->summarise.kernel);
+        } else if (tn_gpu_is_scatter(step)) {
+            tn_gpu_scatter *scatter = tn_gpu_print_scatter(plan->arena, step);
+            step->prepared = scatter;
+            TN_PUSH(plan->arena, &kernels, &scatter->sort);
+            TN_PUSH(plan->arena, &kernels, &scatter->apply);
         } else if (tn_gpu_is_matvec(plan, step)) {
             tn_gpu_matvec *matvec = tn_gpu_print_matvec(plan->arena, (tn_gpu *)device, plan, step);
             step->prepared = TN_COPY(plan->arena, &(tn_gpu_matmul){.matvec = matvec}, 1);
@@ -120,6 +126,8 @@ static void print_kernels(tn_device *device, const tn_plan *plan, tn_text *text)
                 tn_print(text, ", with the bias that step %d summarises", bias_leaders[i]);
             tn_print(text, "\n");
             print_source(text, &first_users, step, likely->attend.kernel.source);
+        } else if (tn_gpu_is_scatter(step)) {
+            print_source(text, &first_users, step, tn_gpu_print_scatter(text->arena, step)->apply.source);
         } else if (tn_gpu_is_matvec(plan, step)) {
             print_source(text, &first_users, step,
                          tn_gpu_print_matvec(text->arena, (tn_gpu *)device, plan, step)->code.source);
@@ -142,6 +150,8 @@ static tenon_status queue_step(tn_stream *stream, const tn_step *step, const tn_
         return tn_gpu_launch_loops((tn_gpu_stream *)stream, step->prepared, frame, error);
     if (is_attention(step))
         return tn_gpu_launch_attention((tn_gpu_stream *)stream, step, frame, error);
+    if (tn_gpu_is_scatter(step))
+        return tn_gpu_launch_scatter((tn_gpu_stream *)stream, step, frame, error);
     const tn_gpu_matmul *matmul = step->prepared;
     if (matmul->matvec)
         return tn_gpu_launch_matvec((tn_gpu_stream *)stream, matmul->matvec, step, frame, error);

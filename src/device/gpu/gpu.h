@@ -4,6 +4,7 @@
  *        │           └──────────── modules.c ── compiler.c, disk_cache.c
  *        ├─────── matmul.c ─────── blas.c              products: arranged, handed to cuBLASLt
  *        ├─────── attention_*.c                       fused attention: see attention.h
+ *        ├─────── scatter.c                           scatters: a sort, then the updates in order
  *        ├─────── matvec.c ─────── block_function.c    products of one row, and their prologues
  *        └─────── stream.c, copy.c ── commands.c ── graphs.c    the order of work, listed and replayed */
 #ifndef TN_DEVICE_GPU_GPU_H
@@ -58,6 +59,8 @@ typedef struct tn_gpu_stream {
     uint32_t *tickets; /* for blocks to count themselves. A kernel finds them 0 and leaves them so */
     tn_gpu_fault *fault;
 
+    tn_block *working; /* like the scratch memory, but as large as any step has asked for */
+
     bool may_have_fault; /* a kernel that checks indices was queued since the last wait */
     CUfunction strided_copy;
     struct tn_blas_cache *blas_cache;
@@ -68,6 +71,10 @@ typedef struct tn_gpu_stream {
  * stream's methods do so in `begin` and `end`. */
 tenon_status tn_gpu_enter(tn_gpu *gpu, tenon_error *error);
 void tn_gpu_leave(tn_gpu *gpu);
+
+/* Makes one of the stream's blocks, which may be NULL, hold at least `bytes`. If it has to grow, this waits
+ * for the queued work, and its contents are lost. */
+tenon_status tn_gpu_reserve(tn_gpu_stream *stream, tn_block **block, size_t bytes, tenon_error *error);
 
 typedef struct tn_gpu_grid {
     int blocks, threads, shared_bytes;

@@ -11,6 +11,18 @@ tn_gpu_grid tn_gpu_grid_for(const tn_gpu *gpu, int64_t work, int threads)
     return (tn_gpu_grid){(int)tn_min(work, BLOCKS_PER_PROCESSOR * (int64_t)gpu->processor_count), threads};
 }
 
+tenon_status tn_gpu_reserve(tn_gpu_stream *stream, tn_block **block, size_t bytes, tenon_error *error)
+{
+    if (*block && (*block)->bytes >= bytes)
+        return TENON_OK;
+    if (*block) {
+        TN_CHECK(tn_gpu_synchronize(stream, error));
+        tn_pool_give_back(*block);
+        *block = NULL;
+    }
+    return tn_pool_take(&stream->gpu->device.pool, bytes, block, error);
+}
+
 /* Waits as well, because the next run may use another queue. */
 static CUresult clear_fault(tn_gpu_stream *stream)
 {
@@ -70,6 +82,7 @@ void tn_gpu_close_stream(tn_stream *handle)
         return;
     tn_gpu *gpu = stream->gpu;
     tn_blas_free_cache(stream);
+    tn_pool_give_back(stream->working);
     for (int i = 0; i < TN_GPU_SUMMARY_COUNT; i++)
         tn_pool_give_back(stream->summaries[i].block);
     if (tn_gpu_enter(gpu, NULL) == TENON_OK) {

@@ -67,9 +67,13 @@ static tn_scope *open_scope(tn_builder *b, tn_scope *outer, const tn_onnx_graph 
 void tn_lower_subgraph(tn_builder *b, const tn_operation *op, const tn_onnx_graph *graph,
                        const tn_value *inputs, tn_value *outputs)
 {
+    /* Random numbers are keyed by names, which another node's subgraph may use too. */
+    tn_size outer_key = b->random_key;
+    b->random_key = tn_random_key(b, op->output_count ? op->node->outputs[0] : "");
     tn_scope *scope = open_scope(b, op->scope, graph, inputs);
     for (int i = 0; i < graph->node_count; i++)
         lower_node(b, scope, &graph->nodes[i]);
+    b->random_key = outer_key;
     for (int i = 0; i < graph->output_count; i++)
         outputs[i] = look_up(b, scope, graph->outputs[i].info.name);
 }

@@ -21,11 +21,11 @@ TYPES = {type_number(dtype) for dtype in [*NUMBERS, bool]}
 REFUSED = {
     # One of its Ifs gives a scalar or a vector, as the elements of an input decide.
     "test_affine_grid_3d_align_corners_expanded": "one rank",
-    "test_training_dropout": "random numbers",
-    "test_training_dropout_default": "random numbers",
-    "test_training_dropout_default_mask": "random numbers",
-    "test_training_dropout_mask": "random numbers",
 }
+
+# These expect the very mask that NumPy's generator draws, but the standard names no generator. They
+# are held to its formula instead, with the mask that Tenon draws.
+NUMPY_MASKS = {f"test_training_dropout{end}" for end in ("", "_default", "_default_mask", "_mask")}
 
 
 def all_nodes(graph):
@@ -69,6 +69,18 @@ def check_case(case, model, device):
             assert_matches(got, as_array(want), (rtol, case.atol))
 
 
+def check_dropout_formula(case, model, device):
+    session = tenon.InferenceSession(model.SerializeToString(), device=device)
+    for inputs, outputs in case.data_sets:
+        x, ratio, _ = map(as_array, inputs)
+        got = session.run(None, feed_of(case, inputs))
+        mask = got[0] != 0
+        assert x.all()
+        assert 0 < mask.mean() < 1
+        for own, want in zip(got, [x * mask / (1 - ratio), mask][: len(outputs)], strict=True):
+            assert_matches(own, want, (case.rtol, case.atol))
+
+
 def copy_of(model):
     return onnx.load_from_string(model.SerializeToString())
 
@@ -89,6 +101,8 @@ def test_standard_cases(device, cases, prepare):
             if case.name in REFUSED:
                 with pytest.raises(tenon.UnsupportedError, match=REFUSED[case.name]):
                     check_case(case, prepare(case.model), device)
+            elif case.name in NUMPY_MASKS:
+                check_dropout_formula(case, prepare(case.model), device)
             else:
                 check_case(case, prepare(case.model), device)
         except (AssertionError, tenon.Error) as error:

@@ -1,7 +1,6 @@
 /* Arithmetic, comparisons, logic and casts. Most are one elementwise function, named by the row's variant. */
-#include <math.h>
-
 #include <inttypes.h>
+#include <math.h>
 
 #include "onnx/ops/ops.h"
 

@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 static tenon_status file_error(tenon_error *error, const char *verb, const char *path, const char *cause)
@@ -58,38 +59,113 @@ void tn_file_release_pages(const void *bytes, size_t size)
         madvise((char *)bytes + skipped, (size - skipped) / page * page, MADV_DONTNEED);
 }
 
-static bool write_all(int descriptor, const char *bytes, size_t size)
+/* ---- Drafts ---- */
+
+static int open_folder_of(const char *path, int flags, int mode)
 {
-    while (size) {
-        ssize_t written = write(descriptor, bytes, size);
+    char folder[PATH_MAX];
+    const char *slash = strrchr(path, '/');
+    snprintf(folder, sizeof folder, "%.*s", slash ? (int)(slash + 1 - path) : 1, slash ? path : ".");
+    return open(folder, flags | O_CLOEXEC, mode);
+}
+
+/* The path by which a file with no name can be given one. */
+typedef struct descriptor_path {
+    char text[32];
+} descriptor_path;
+
+static descriptor_path path_of(int descriptor)
+{
+    descriptor_path path;
+    snprintf(path.text, sizeof path.text, "/proc/self/fd/%d", descriptor);
+    return path;
+}
+
+static int open_unnamed(const char *path, int mode)
+{
+#ifdef O_TMPFILE
+    int descriptor = open_folder_of(path, O_TMPFILE | O_WRONLY, mode);
+    if (descriptor < 0 || access(path_of(descriptor).text, F_OK) == 0)
+        return descriptor;
+    close(descriptor);
+#endif
+    return -1;
+}
+
+tenon_status tn_draft_start(tn_draft *draft, const char *path, int mode, tenon_error *error)
+{
+    static atomic_uint serial;
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    draft->path = path;
+    if (snprintf(draft->name, sizeof draft->name, "%s.%ld-%u-%lx.part", path, (long)getpid(), serial++,
+                 now.tv_nsec) >= PATH_MAX)
+        return file_error(error, "write", path, strerror(ENAMETOOLONG));
+    draft->descriptor = open_unnamed(path, mode);
+    draft->has_name = draft->descriptor < 0;
+    if (draft->has_name)
+        draft->descriptor = open(draft->name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+    return draft->descriptor < 0 ? file_error(error, "write", path, strerror(errno)) : TENON_OK;
+}
+
+tenon_status tn_draft_write(tn_draft *draft, const void *bytes, size_t size, tenon_error *error)
+{
+    for (size_t done = 0; done < size;) {
+        ssize_t written = write(draft->descriptor, (const char *)bytes + done, size - done);
         if (written < 0 && errno != EINTR)
-            return false;
-        if (written > 0) {
-            bytes += written;
-            size -= (size_t)written;
-        }
+            return file_error(error, "write", draft->path, strerror(errno));
+        done += written > 0 ? (size_t)written : 0;
     }
-    return true;
+    return TENON_OK;
+}
+
+void tn_draft_discard(tn_draft *draft)
+{
+    if (draft->descriptor >= 0)
+        close(draft->descriptor);
+    if (draft->has_name)
+        unlink(draft->name);
+}
+
+static bool put_in_place(tn_draft *draft, bool durably)
+{
+    if (durably && fsync(draft->descriptor) != 0)
+        return false;
+    if (!draft->has_name &&
+        linkat(AT_FDCWD, path_of(draft->descriptor).text, AT_FDCWD, draft->name, AT_SYMLINK_FOLLOW) != 0)
+        return false;
+    draft->has_name = true;
+    int descriptor = draft->descriptor;
+    draft->descriptor = -1;
+    return close(descriptor) == 0 && rename(draft->name, draft->path) == 0;
+}
+
+tenon_status tn_draft_publish(tn_draft *draft, bool durably, tenon_error *error)
+{
+    if (!put_in_place(draft, durably)) {
+        tenon_status status = file_error(error, "write", draft->path, strerror(errno));
+        tn_draft_discard(draft);
+        return status;
+    }
+    /* The file is in place by now, and some file systems cannot do this, so a failure is no error. */
+    int folder = durably ? open_folder_of(draft->path, O_RDONLY | O_DIRECTORY, 0) : -1;
+    if (folder >= 0) {
+        fsync(folder);
+        close(folder);
+    }
+    return TENON_OK;
 }
 
 tenon_status tn_file_write(const char *path, int mode, const void *header, size_t header_size,
                            const void *body, size_t body_size, tenon_error *error)
 {
-    static atomic_uint serial;
-    char draft[PATH_MAX];
-    if (snprintf(draft, sizeof draft, "%s.%ld-%u.part", path, (long)getpid(), serial++) >= PATH_MAX)
-        return file_error(error, "write", path, strerror(ENAMETOOLONG));
-    int descriptor = open(draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
-    if (descriptor < 0)
-        return file_error(error, "write", path, strerror(errno));
-    bool written = write_all(descriptor, header, header_size) && write_all(descriptor, body, body_size);
-    int cause = written ? 0 : errno;
-    if (close(descriptor) != 0 && !cause)
-        cause = errno;
-    if (!cause && rename(draft, path) != 0)
-        cause = errno;
-    if (!cause)
-        return TENON_OK;
-    unlink(draft);
-    return file_error(error, "write", path, strerror(cause));
+    tn_draft draft;
+    TN_CHECK(tn_draft_start(&draft, path, mode, error));
+    tenon_status status = tn_draft_write(&draft, header, header_size, error);
+    if (status == TENON_OK)
+        status = tn_draft_write(&draft, body, body_size, error);
+    if (status == TENON_OK)
+        return tn_draft_publish(&draft, false, error);
+    tn_draft_discard(&draft);
+    return status;
 }

@@ -1,6 +1,9 @@
-/* Files mapped into memory. */
+/* Files: mapped into memory to be read, and written whole or not at all. */
 #ifndef TN_BASE_FILE_H
 #define TN_BASE_FILE_H
+
+#include <limits.h>
+#include <stdbool.h>
 
 #include "base/error.h"
 
@@ -17,8 +20,25 @@ void tn_file_unmap(tn_file *file);
  * read from the file again if it is touched. Never call this on memory that is not a mapped file. */
 void tn_file_release_pages(const void *bytes, size_t size);
 
-/* Writes `header` and then `body` to a private file beside `path` and renames it into place, so that no
- * reader sees half a file and a failure keeps the old one. `mode` is filtered by the umask. */
+/* A file that is being written, and takes the place of `path` only once it is whole. So no reader sees half a
+ * file, and a failure keeps the old one. Where the system allows, it has no name until then, and a process
+ * that is killed leaves nothing behind. */
+typedef struct tn_draft {
+    const char *path;
+    int descriptor;
+    bool has_name;
+    char name[PATH_MAX];
+} tn_draft;
+
+/* `mode` is filtered by the umask. A draft that has started must be published or discarded. */
+tenon_status tn_draft_start(tn_draft *draft, const char *path, int mode, tenon_error *error);
+tenon_status tn_draft_write(tn_draft *draft, const void *bytes, size_t size, tenon_error *error);
+void tn_draft_discard(tn_draft *draft);
+
+/* If `durably`, the file survives a loss of power once this returns. A failure discards the draft. */
+tenon_status tn_draft_publish(tn_draft *draft, bool durably, tenon_error *error);
+
+/* Writes `header` and then `body` as one draft. */
 tenon_status tn_file_write(const char *path, int mode, const void *header, size_t header_size,
                            const void *body, size_t body_size, tenon_error *error);
 

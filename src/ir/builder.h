@@ -25,6 +25,7 @@ struct tn_builder {
     const tn_origin *origin; /* what new nodes and errors name */
     bool in_backward;        /* see tn_node */
     tn_size random_key;      /* differs from run to run, and from trip to trip; NULL after lowering */
+    bool evaluates;          /* dropout and batch norms are lowered as if they were not in training mode */
     tn_map shared_nodes;
     tn_key key;
     int64_t fold_limit; /* the most elements in a folded result */

@@ -1,4 +1,4 @@
-/* The numbers that the ONNX standard gives to the fields that Tenon reads, by message. */
+/* The numbers that the ONNX standard gives to the fields that Tenon reads or writes, by message. */
 #ifndef TN_ONNX_FIELDS_H
 #define TN_ONNX_FIELDS_H
 

@@ -148,6 +148,8 @@ static void read_model(void *argument)
     header head = read_header(job->model, reader, tn_wire_open(&job->source));
     int opset = check_opset(reader);
     job->model->graph = tn_read_graph(reader, head.graph);
+    job->model->source = (tn_file){job->source.bytes, job->source.size};
+    job->model->external_tensors = reader->external_tensors;
     list_properties(job->model, &head, reader->ir_version, opset);
     list_values(job->model);
 }
@@ -156,12 +158,11 @@ static void read_model(void *argument)
 static tenon_status load(const char *path, void *copy, size_t size, const char *folder,
                          tenon_model **out_model, tenon_error *error)
 {
-    tenon_model *model = tn_allocate_zeroed(sizeof *model);
-    if (!model) {
+    tenon_model *model;
+    if (tn_model_create(NULL, &model, error) != TENON_OK) {
         tn_free(copy);
-        return tn_out_of_memory(error);
+        return TENON_OUT_OF_MEMORY;
     }
-    atomic_init(&model->references, 1);
     model->copy = copy;
     loading job = {
         .model = model,
@@ -208,6 +209,16 @@ tenon_status tenon_model_load_bytes(const void *bytes, size_t size, const char *
     return load(NULL, copy, size, folder && !*folder ? "." : folder, out_model, error);
 }
 
+tenon_status tn_model_create(tenon_model *parent, tenon_model **out_model, tenon_error *error)
+{
+    tenon_model *model = *out_model = tn_allocate_zeroed(sizeof *model);
+    if (!model)
+        return tn_out_of_memory(error);
+    atomic_init(&model->references, 1);
+    model->parent = parent ? tn_model_retain(parent) : NULL;
+    return TENON_OK;
+}
+
 tenon_model *tn_model_retain(tenon_model *model)
 {
     atomic_fetch_add(&model->references, 1);
@@ -222,6 +233,7 @@ void tenon_model_free(tenon_model *model)
         tn_file_unmap(&model->files.items[i]);
     tn_arena_free(&model->arena);
     tn_free(model->copy);
+    tenon_model_free(model->parent);
     tn_free(model);
 }
 

@@ -10,6 +10,7 @@
 #include "base/arena.h"
 #include "base/dtype.h"
 #include "base/file.h"
+#include "base/map.h"
 
 typedef struct tn_onnx_graph tn_onnx_graph;
 
@@ -57,6 +58,7 @@ typedef struct tn_onnx_node {
     const char *const *inputs; /* "" where an optional one is left out */
     const char *const *outputs;
     const tn_onnx_attribute *attributes;
+    const struct tn_onnx_op *row; /* for a node that Tenon itself adds; otherwise the tables have its row */
 } tn_onnx_node;
 
 typedef struct tn_onnx_value {
@@ -84,12 +86,19 @@ struct tenon_model {
     atomic_int references;
     tn_arena arena;
     tn_files files;
-    void *copy; /* of a model that was given as bytes */
+    void *copy;              /* of a model that was given as bytes */
+    tn_file source;          /* the model's own bytes, in one of those */
+    tn_map external_tensors; /* from the address of a tensor's message, if its data is in another file */
+    tenon_model *parent;     /* whose nodes and weights it shares, or NULL */
+    int hidden_input_count;  /* the last inputs, which the trainer feeds and errors do not list */
     tn_onnx_graph graph;
     tn_value_infos values[TENON_WEIGHT + 1]; /* by role */
     const tenon_option *properties;
     const tenon_option *metadata;
 };
+
+/* A model with no graph yet, and one reference. `parent` may be NULL. */
+tenon_status tn_model_create(tenon_model *parent, tenon_model **out_model, tenon_error *error);
 
 /* Adds a reference, which tenon_model_free() drops. */
 tenon_model *tn_model_retain(tenon_model *model);

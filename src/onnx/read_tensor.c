@@ -169,6 +169,9 @@ tn_onnx_tensor tn_read_tensor(tn_reader *reader, tn_wire message)
     }
     if (tensor.dtype == TN_BOOL)
         normalise_bools(reader, &tensor, count);
+    if (external)
+        tn_map_put(reader->arena, &reader->external_tensors, &message.next, sizeof message.next,
+                   TN_COPY(reader->arena, &tensor, 1));
     return tensor;
 }
 

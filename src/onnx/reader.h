@@ -16,7 +16,8 @@ typedef struct tn_reader {
     const char *folder; /* where external data is, or NULL */
     tn_files *files;    /* takes each file that is mapped, for the caller to unmap */
     tn_map external_files;
-    tn_map opsets; /* from a domain to its version, an int */
+    tn_map external_tensors; /* see tenon_model */
+    tn_map opsets;           /* from a domain to its version, an int */
     int64_t ir_version;
     int graph_depth;
     const char *node_name; /* of the node being read, to name a tensor that has no name */

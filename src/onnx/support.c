@@ -19,7 +19,7 @@ static const tn_onnx_op *find_row(const tn_onnx_node *node, int opset)
 
 const tn_onnx_op *tn_find_onnx_op(const tn_onnx_node *node)
 {
-    return find_row(node, node->opset);
+    return node->row ? node->row : find_row(node, node->opset);
 }
 
 static tenon_status check_operator(const tn_onnx_node *node, tenon_error *error)

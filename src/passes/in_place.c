@@ -1,7 +1,7 @@
 /* Writing a result over an operand, as an optimizer does with its weights and a loop with its sums.
  *
  * That is safe if one step writes the result and none after it reads the operand; and if that step reads each
- * element of the operand only at the point that overwrites it, and only to compute what it writes there. */
+ * element of the operand only at the point that overwrites it, and has no use for it afterwards. */
 #include "passes/fusion.h"
 
 typedef struct search {
@@ -34,7 +34,7 @@ static const tn_instruction *find_store(const tn_kernel *kernel, int buffer)
     return NULL;
 }
 
-/* How many of the kernel's loads of `source` are harmless; or -1 if any other store needs their old values.
+/* How many of the kernel's loads of `source` are harmless; or -1 if a later store needs their old values.
  */
 static int count_harmless_loads(const tn_kernel *kernel, const tn_instruction *store, int source)
 {
@@ -51,7 +51,7 @@ static int count_harmless_loads(const tn_kernel *kernel, const tn_instruction *s
         }
         for (int k = 0; k < in->operand_count; k++)
             needs_old[i] |= needs_old[in->operands[k]] && in->operands[k] != store->operands[0];
-        if (in->kind == TN_DO_STORE && needs_old[i])
+        if (in->kind == TN_DO_STORE && in > store && needs_old[i])
             return -1;
     }
     return count;

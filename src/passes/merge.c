@@ -11,7 +11,7 @@
 
 /* Beyond these, a GPU's threads run short of registers and a CPU of streams to prefetch. */
 #define MOST_MERGED_INSTRUCTIONS 96
-#define MOST_MERGED_ACCESSES 12
+#define MOST_MERGED_STREAMS 12
 
 /* An instruction with its position, over the merged kernel's loops. */
 typedef struct entry {
@@ -94,12 +94,17 @@ static bool is_same(const merger *m, const entry *a, const entry *b)
            tn_same_position(m->nest->loop_count, &a->position, &b->position);
 }
 
+static int count_moving_loops(const merger *m, const entry *access)
+{
+    int count = 0;
+    for (int loop = 0; loop < m->nest->loop_count; loop++)
+        count += access->position.strides[loop] != m->f->sizes->zero;
+    return count;
+}
+
 static bool changes_everywhere(const merger *m, const entry *load)
 {
-    bool changes = true;
-    for (int loop = 0; loop < m->nest->loop_count; loop++)
-        changes &= load->position.strides[loop] != m->f->sizes->zero;
-    return changes;
+    return count_moving_loops(m, load) == m->nest->loop_count;
 }
 
 static int add(merger *m, const entry *own)
@@ -255,10 +260,13 @@ static tn_kernel *merge(merger *m, const tn_step *const *steps)
     m->count = 0;
     if (m->nest->loop_count == 0 || !add_kernel(m, first) || !add_kernel(m, second) || !m->shares)
         return NULL;
-    int access_count = 0;
-    for (int i = 0; i < m->count; i++)
-        access_count += is_access(&m->entries[i].in);
-    bool fits = m->count <= MOST_MERGED_INSTRUCTIONS && access_count <= MOST_MERGED_ACCESSES;
+    int access_count = 0, stream_count = 0;
+    for (const entry *own = m->entries; own < m->entries + m->count; own++) {
+        access_count += is_access(&own->in);
+        stream_count += is_access(&own->in) && count_moving_loops(m, own) > 0;
+    }
+    bool fits = m->count <= MOST_MERGED_INSTRUCTIONS && stream_count <= MOST_MERGED_STREAMS &&
+                access_count <= TN_MAX_ACCESSES;
     return fits ? finish(m, access_count, steps) : NULL;
 }
 

@@ -116,7 +116,7 @@ static bool same_indices(const int *these, const int *those, int count)
 static bool gives_what_is_asked(const tn_variant *variant, const tn_request *request)
 {
     const tn_gradient_request *own = &variant->gradients, *asked = &request->gradients;
-    return variant->output_count == request->output_count &&
+    return variant->evaluates == request->evaluates && variant->output_count == request->output_count &&
            same_indices(variant->outputs, request->outputs, request->output_count) &&
            own->is_made == asked->is_made && own->seeds_come_late == asked->seeds_come_late &&
            own->seeded_count == asked->seeded_count && own->variable_count == asked->variable_count &&
@@ -226,8 +226,9 @@ tenon_status tn_begin_run(tenon_context *context, const tenon_tensor *inputs, si
     TN_CHECK(TN_RESERVE(&context->matched_outputs, result_count, error));
     TN_CHECK(TN_RESERVE(&context->pending, result_count, error));
     context->pending_count = (int)result_count;
-    context->request = (tn_request){context->matched_inputs.items, context->matched_outputs.items,
-                                    .read_input = read_input, .closure = context};
+    context->request =
+        (tn_request){context->matched_inputs.items, context->matched_outputs.items,
+                     .evaluates = context->evaluates, .read_input = read_input, .closure = context};
     for (size_t i = 0; i < source_count; i++)
         context->dense_inputs.items[i] = context->request.inputs[i] = NULL;
     tn_offer_states(context);

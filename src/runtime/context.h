@@ -59,6 +59,7 @@ struct tenon_context {
     const char *warning;
     tn_state *states; /* as the program lists them */
     uint64_t seed;    /* of the next run's random numbers */
+    bool evaluates;   /* see tn_builder */
     bool profiles;
     struct tn_profile *profile; /* NULL until a run is profiled */
 
@@ -114,6 +115,10 @@ tenon_status tn_wait(tenon_context *context, tenon_error *error);
 /* Copies any tensor to dense memory. Unless both are on the host, this takes effect by the next wait. */
 tenon_status tn_copy(tenon_context *context, const tenon_tensor *from, void *to, tenon_memory to_memory,
                      tenon_error *error);
+
+/* The same as a call of its own, outside any run, which returns once the copy is made. */
+tenon_status tn_copy_now(tenon_context *context, const tenon_tensor *from, void *to, tenon_memory to_memory,
+                         tenon_error *error);
 
 /* Fills in dense_inputs[index], with a copy if the input is not already dense and on the device. */
 tenon_status tn_stage_input(tenon_context *context, int index, tenon_error *error);

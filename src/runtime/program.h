@@ -22,6 +22,7 @@ typedef struct tn_request {
     int *outputs;                /* indices among the model's outputs: the caller's, then each state's */
     int output_count;
     tn_gradient_request gradients;
+    bool evaluates; /* see tn_builder */
 
     /* Copies a small input's elements to dense host memory. */
     tenon_status (*read_input)(void *closure, int index, void *elements, tenon_error *error);
@@ -47,6 +48,7 @@ typedef struct tn_variant {
     const int *outputs;
     int output_count;
     tn_gradient_request gradients;
+    bool evaluates;
     int *gradient_results; /* by variable: its place among the results, after the outputs; or -1 */
     tn_size random_key;
     const tn_graph *lowered; /* whose last results are the seeded outputs */

@@ -148,7 +148,8 @@ tenon_status tn_match_inputs(const tenon_program *program, const tenon_tensor *i
         const char *name = inputs[i].name ? inputs[i].name : "";
         const tn_onnx_value *declared = inputs[i].name ? tn_map_get_name(&program->input_names, name) : NULL;
         if (!declared)
-            return tn_unknown_name("input", name, graph->inputs, graph->input_count, error);
+            return tn_unknown_name("input", name, graph->inputs,
+                                   graph->input_count - program->model->hidden_input_count, error);
         if (is_among(request->inputs[declared - graph->inputs], inputs, count))
             return tn_error(error, TENON_INVALID_ARGUMENT, "input \"%.200s\" is given twice; give it once",
                             name);

@@ -54,6 +54,14 @@ tenon_status tn_copy(tenon_context *context, const tenon_tensor *from, void *to,
     return context->device->methods->copy(context->stream, &source, to, to_memory, error);
 }
 
+tenon_status tn_copy_now(tenon_context *context, const tenon_tensor *from, void *to, tenon_memory to_memory,
+                         tenon_error *error)
+{
+    TN_CHECK(tn_begin_call(context, error));
+    tenon_status status = tn_copy(context, from, to, to_memory, error);
+    return tn_end_call(context, status == TENON_OK ? tn_wait(context, error) : status, false);
+}
+
 static bool is_usable_in_place(const tn_device *device, const tenon_tensor *tensor)
 {
     return tensor->memory == device->memory && tn_tensor_is_dense(tensor) &&

@@ -81,8 +81,9 @@ static void lower(void *argument)
 static void append_input_shapes(const compilation *c, tenon_error *error)
 {
     tn_error_append(error, "; check the inputs:");
+    const tenon_model *model = c->program->model;
     int listed = 0;
-    for (int i = 0; i < c->program->model->graph.input_count; i++) {
+    for (int i = 0; i < model->graph.input_count - model->hidden_input_count; i++) {
         const tenon_tensor *given = c->request->inputs[i];
         tn_shape_text shape;
         if (given && listed++ < MOST_SHAPES_LISTED)
@@ -98,6 +99,7 @@ static const tn_graph *lower_model(compilation *c)
     c->builder = tn_builder_create(c->arena, c->variant->sizes);
     c->builder->guard_input = guard_input;
     c->builder->closure = c;
+    c->builder->evaluates = c->variant->evaluates;
     c->builder->random_key = c->variant->random_key =
         tn_size_input_symbol(c->variant->sizes, "random", 0, TN_RANDOM_KEY_LIMIT, 0);
     tenon_error error;
@@ -220,6 +222,7 @@ static void compile(void *argument)
     variant->inputs = TN_NEW(c->arena, tn_expected_input, c->program->model->graph.input_count);
     variant->output_count = c->request->output_count;
     variant->outputs = TN_COPY(c->arena, c->request->outputs, c->request->output_count);
+    variant->evaluates = c->request->evaluates;
     variant->gradients = c->request->gradients;
     variant->gradients.indices = TN_COPY(c->arena, variant->gradients.indices,
                                          variant->gradients.seeded_count + variant->gradients.variable_count);

@@ -176,7 +176,9 @@ static void lower_dropout(tn_builder *b, const tn_operation *op)
 {
     tn_value x = tn_input(b, op, 0);
     tn_shape shape = tn_shape_of(x);
-    double ratio = known_number(b, op, 2, "training_mode", 0) != 0 ? known_number(b, op, 1, "ratio", 0.5) : 0;
+    double ratio = !b->evaluates && known_number(b, op, 2, "training_mode", 0) != 0
+                       ? known_number(b, op, 1, "ratio", 0.5)
+                       : 0;
     if (!(ratio >= 0 && ratio <= 1))
         tn_fail(b, TENON_INVALID_ARGUMENT, "the ratio is %g, but must be from 0 to 1", ratio);
     const char *name = tn_format(b->arena, "%" PRId64 " %s", tn_attribute_int(b, op, "seed", 0),

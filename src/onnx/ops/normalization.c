@@ -134,7 +134,11 @@ static void lower_batch_normalization(tn_builder *b, const tn_operation *op)
     tn_value input = tn_checked_rank(b, tn_typed_input(b, op, 0, TN_ON_FLOATS), 1, TN_MAX_RANK, "the input");
     tn_value x = tn_widen(b, input->rank == 1 ? tn_unsqueeze(b, input, TN_AXIS(1)) : input);
     tn_value mean = channel_input(b, op, 3, x), variance = channel_input(b, op, 4, x);
-    if (tn_attribute_int(b, op, "training_mode", 0)) {
+    bool is_in_training_mode = tn_attribute_int(b, op, "training_mode", 0);
+    if (is_in_training_mode && b->evaluates) {
+        tn_set_output(op, 1, tn_input(b, op, 3));
+        tn_set_output(op, 2, tn_input(b, op, 4));
+    } else if (is_in_training_mode) {
         tn_axes axes = tn_axes_between(0, x->rank) & ~TN_AXIS(1);
         tn_value batch_mean = tn_mean(b, x, axes), batch_variance = variance_about(b, x, batch_mean, axes);
         update_running(b, op, 1, mean, batch_mean);

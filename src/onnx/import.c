@@ -2,21 +2,42 @@
 
 #include "onnx/lowering.h"
 
+/* Each derivative is a few times the size of the last. */
+#define MOST_NESTED_PARTS 6
+
 /* The values that a graph has defined so far, by name. */
 typedef struct tn_scope {
     struct tn_scope *outer;
+    const tn_onnx_graph *graph;
     tn_map values;
-    tn_map initializers; /* lowered when first read, so that unused ones may have any type */
+    tn_map initializers;      /* lowered when first read, so that unused ones may have any type */
+    const tn_origin *part_of; /* the node that called tn_lower_part(), if this is that part */
 } tn_scope;
+
+static _Noreturn void refuse_unlisted(tn_builder *b, const tn_origin *part_of, const char *name)
+{
+    b->origin = part_of;
+    tn_fail(
+        b, TENON_INVALID_MODEL,
+        "y depends on \"%.200s\", which is in neither xs nor zs, and is not computed from them in the node's "
+        "own graph; list it in zs, or correct its name",
+        name);
+}
 
 static tn_value look_up(tn_builder *b, const tn_scope *scope, const char *name)
 {
+    const tn_origin *part_of = NULL;
     for (; scope; scope = scope->outer) {
         tn_value value = tn_map_get_name(&scope->values, name);
         const tn_onnx_tensor *initializer = value ? NULL : tn_map_get_name(&scope->initializers, name);
+        if (value && part_of)
+            break;
         if (value || initializer)
             return value ? value : tn_lower_tensor(b, initializer);
+        part_of = part_of ? part_of : scope->part_of;
     }
+    if (part_of)
+        refuse_unlisted(b, part_of, name);
     tn_fail(b, TENON_INVALID_MODEL, "it needs \"%.200s\", which no operator gives; export the model again",
             name);
 }
@@ -44,7 +65,8 @@ static void lower_node(tn_builder *b, tn_scope *scope, const tn_onnx_node *node)
         if (tn_wants_output(&op, i) && !op.outputs[i])
             tn_fail(b, TENON_INVALID_MODEL, "it lists %d outputs, but the operator has no output %d",
                     node->output_count, i);
-        if (op.outputs[i])
+        /* A part may have been given one output of a node that it needs for another. */
+        if (op.outputs[i] && !tn_map_get_name(&scope->values, node->outputs[i]))
             tn_map_put_name(b->arena, &scope->values, node->outputs[i], op.outputs[i]);
     }
     b->origin = outer_origin;
@@ -55,6 +77,7 @@ static tn_scope *open_scope(tn_builder *b, tn_scope *outer, const tn_onnx_graph 
 {
     tn_scope *scope = TN_NEW(b->arena, tn_scope, 1);
     scope->outer = outer;
+    scope->graph = graph;
     for (int i = 0; i < graph->initializer_count; i++)
         tn_map_put_name(b->arena, &scope->initializers, graph->initializers[i].name, &graph->initializers[i]);
     for (int i = 0; inputs && i < graph->input_count; i++) {
@@ -93,21 +116,72 @@ static void need_inputs(tn_arena *arena, tn_map *needed, const tn_onnx_node *nod
     }
 }
 
-static const bool *find_needed_nodes(tn_arena *arena, const tn_onnx_graph *graph, const int *outputs,
-                                     int output_count)
+/* Lowers the nodes that lead to the `wanted` names from the values that the scope has. */
+static void lower_needed_nodes(tn_builder *b, tn_scope *scope, tn_map *wanted)
 {
-    tn_map names = {0};
-    for (int i = 0; i < output_count; i++)
-        tn_map_put_name(arena, &names, graph->outputs[outputs[i]].info.name, graph);
-    bool *needed = TN_NEW(arena, bool, graph->node_count);
+    const tn_onnx_graph *graph = scope->graph;
+    bool *needed = TN_NEW(b->arena, bool, graph->node_count);
     for (int n = graph->node_count - 1; n >= 0; n--) {
         const tn_onnx_node *node = &graph->nodes[n];
-        for (int i = 0; i < node->output_count; i++)
-            needed[n] |= *node->outputs[i] && tn_map_get_name(&names, node->outputs[i]);
+        for (int i = 0; i < node->output_count; i++) {
+            const char *name = node->outputs[i];
+            needed[n] |= *name && tn_map_get_name(wanted, name) && !tn_map_get_name(&scope->values, name);
+        }
         if (needed[n])
-            need_inputs(arena, &names, node);
+            need_inputs(b->arena, wanted, node);
     }
-    return needed;
+    for (int n = 0; n < graph->node_count; n++) {
+        if (needed[n])
+            lower_node(b, scope, &graph->nodes[n]);
+    }
+}
+
+static bool defines(const tn_onnx_graph *graph, const char *name)
+{
+    bool found = false;
+    for (int i = 0; i < graph->input_count; i++)
+        found |= strcmp(graph->inputs[i].info.name, name) == 0;
+    for (int i = 0; i < graph->initializer_count; i++)
+        found |= strcmp(graph->initializers[i].name, name) == 0;
+    for (int n = 0; n < graph->node_count && !found; n++) {
+        for (int i = 0; i < graph->nodes[n].output_count; i++)
+            found |= strcmp(graph->nodes[n].outputs[i], name) == 0;
+    }
+    return found && *name;
+}
+
+/* A misspelt name would quietly get a gradient of 0. */
+static void check_defined(tn_builder *b, const tn_scope *scope, const char *name)
+{
+    while (scope && !defines(scope->graph, name))
+        scope = scope->outer;
+    if (!scope)
+        tn_fail(b, TENON_INVALID_MODEL, "it names \"%.200s\", which nothing defines; correct that name",
+                name);
+}
+
+tn_value tn_lower_part(tn_builder *b, const tn_operation *op, const char *const *names,
+                       const tn_value *values, const char *target)
+{
+    int depth = 0;
+    for (const tn_scope *outer = op->scope; outer; outer = outer->outer)
+        depth += outer->part_of != NULL;
+    if (depth == MOST_NESTED_PARTS)
+        tn_fail(
+            b, TENON_UNSUPPORTED,
+            "y depends on this node's own result, or is a derivative of order %d or more; choose another y",
+            MOST_NESTED_PARTS);
+    tn_scope part = {.outer = op->scope, .graph = op->scope->graph, .part_of = b->origin};
+    for (int i = 0; i < op->input_count; i++) {
+        check_defined(b, op->scope, names[i]);
+        if (tn_map_get_name(&part.values, names[i]))
+            tn_fail(b, TENON_INVALID_MODEL, "it names \"%.200s\" twice; name it once", names[i]);
+        tn_map_put_name(b->arena, &part.values, names[i], values[i]);
+    }
+    tn_map wanted = {0};
+    tn_map_put_name(b->arena, &wanted, target, op->node);
+    lower_needed_nodes(b, &part, &wanted);
+    return look_up(b, &part, target);
 }
 
 void tn_import(tn_builder *b, const tenon_model *model, const tn_value *inputs, const int *outputs,
@@ -115,11 +189,10 @@ void tn_import(tn_builder *b, const tenon_model *model, const tn_value *inputs, 
 {
     const tn_onnx_graph *graph = &model->graph;
     tn_scope *scope = open_scope(b, NULL, graph, inputs);
-    const bool *needed = find_needed_nodes(b->arena, graph, outputs, output_count);
-    for (int i = 0; i < graph->node_count; i++) {
-        if (needed[i])
-            lower_node(b, scope, &graph->nodes[i]);
-    }
+    tn_map wanted = {0};
+    for (int i = 0; i < output_count; i++)
+        tn_map_put_name(b->arena, &wanted, graph->outputs[outputs[i]].info.name, graph);
+    lower_needed_nodes(b, scope, &wanted);
     for (int i = 0; i < output_count; i++)
         TN_PUSH(b->arena, &b->graph->body.results, look_up(b, scope, graph->outputs[outputs[i]].info.name));
 }

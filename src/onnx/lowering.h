@@ -66,4 +66,10 @@ tn_value tn_lower_tensor(tn_builder *b, const tn_onnx_tensor *tensor);
 void tn_lower_subgraph(tn_builder *b, const tn_operation *op, const tn_onnx_graph *graph,
                        const tn_value *inputs, tn_value *outputs);
 
+/* Lowers the nodes beside `op` that lead to the value `target`, given the values of some `names`: one for
+ * each of the operation's inputs. They may read nothing else but initializers, so `b` may build another
+ * graph. */
+tn_value tn_lower_part(tn_builder *b, const tn_operation *op, const char *const *names,
+                       const tn_value *values, const char *target);
+
 #endif

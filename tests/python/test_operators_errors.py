@@ -11,6 +11,7 @@ from operator_checks import I64, Node, assert_matches, f32, i64, normal
 X, IMAGE, FILTER = normal(2, 3, 4), normal(1, 4, 5, 5), normal(2, 4, 3, 3)
 LSTM = normal(3, 2, 4), normal(1, 20, 4), normal(1, 20, 5)
 HEADS = normal(1, 2, 3, 4)
+TRAINING = "ai.onnx.preview.training"
 
 REFUSED = [
     (Node("Add", X, normal(3)), "broadcast"),
@@ -62,6 +63,16 @@ REFUSED = [
     (Node("GatherND", X, i64([[0, 3]])), "index"),
     (Node("GatherND", X, i64([[0, 0, 0, 0]])), "from 1 to 3"),
     (Node("GatherND", X, i64([[0], [0], [0]]), batch_dims=1), "batch sizes"),
+    (Node("ScatterElements", X, i64([[[2]]]), normal(1, 1, 1)), "index"),
+    (Node("ScatterElements", X, i64([[[0]]]), normal(1, 1, 2)), "updates must have the shape"),
+    (Node("ScatterElements", X, i64([[[0]]]), i64([[[0]]])), "type of the data"),
+    (Node("ScatterElements", X, i64([[[0]]]), normal(1, 1, 1), reduction="mean"), '"none"'),
+    (Node("ScatterND", X, i64([[0, -4]]), normal(1, 4)), "index"),
+    (Node("ScatterND", normal(0, 2), i64([[0]]), normal(1, 2)), "index"),
+    (Node("ScatterND", X, i64([[0, 1]]), normal(1, 3)), "updates must have the shape"),
+    (Node("Adam", f32(1), i64(1), X, X, X, X, domain=TRAINING), "4 inputs and 3 outputs"),
+    (Node("Adagrad", f32([1, 2]), i64(1), X, X, X, outputs=2, domain=TRAINING), "element"),
+    (Node("Momentum", f32(1), i64(1), X, X, X, outputs=2, domain=TRAINING), "is missing"),
     (Node("ReduceSum", X, i64([3])), "axis 3 does not exist"),
     (Node("ArgMax", normal(2, 0), axis=1), "empty"),
     (Node("Gemm", X, normal(4, 2)), "rank must be 2"),

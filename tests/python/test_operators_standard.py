@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
+from onnx.backend.test.case import model as model_cases
 from onnx.backend.test.case.node import collect_testcases
 
 import tenon
@@ -15,6 +16,7 @@ from operator_checks import NUMBERS, Node, assert_matches, normal, type_number
 
 PAGE = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
 OPERATORS = set(re.findall(r"`(\w+)`", PAGE.split("## Supported")[1].split("## ")[0]))
+TRAINING = "ai.onnx.preview.training"
 TYPES = {type_number(dtype) for dtype in [*NUMBERS, bool]}
 
 # Cases of listed operators that Tenon must refuse, with the words of the refusal.
@@ -35,10 +37,14 @@ def all_nodes(graph):
             yield from all_nodes(attribute.g)
 
 
+def is_listed(node):
+    return node.domain == TRAINING or (node.op_type in OPERATORS and not node.domain)
+
+
 def is_in_scope(model):
     graph = model.graph
     return (
-        all(node.op_type in OPERATORS and not node.domain for node in all_nodes(graph))
+        all(is_listed(node) for node in all_nodes(graph))
         and all(v.type.tensor_type.elem_type in TYPES for v in [*graph.input, *graph.output])
         and all(opset.version >= 7 for opset in model.opset_import if not opset.domain)
     )
@@ -48,7 +54,14 @@ def is_in_scope(model):
 def cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return [case for case in collect_testcases(None) if is_in_scope(case.model)]
+        gradients = [case for case in model_cases.collect_testcases() if "gradient" in case.name]
+        assert len(gradients) == 2
+        found = [case for case in collect_testcases(None) + gradients if is_in_scope(case.model)]
+    # This one computes its outputs with an epsilon that it forgets to give the node.
+    (adam,) = (case.model.graph.node[0] for case in found if case.name == "test_adam_multiple")
+    if all(attribute.name != "epsilon" for attribute in adam.attribute):
+        adam.attribute.append(helper.make_attribute("epsilon", 1e-2))
+    return found
 
 
 def as_array(value):
@@ -139,7 +152,7 @@ def damage_list(rng, values):
 
 
 def damage_attribute(rng, node):
-    schema = onnx.defs.get_schema(node.op_type)
+    schema = onnx.defs.get_schema(node.op_type, node.domain)
     kinds = {"INT", "INTS"}
     names = sorted(name for name, a in schema.attributes.items() if a.type.name in kinds)
     if not names:

@@ -1,4 +1,5 @@
-/* Operators that read at indices, or find them. The gather primitive checks every index as it runs. */
+/* Operators that read or write at indices, or find them. The gather primitive checks every index as it runs.
+ */
 #include "onnx/ops/ops.h"
 
 static void lower_gather(tn_builder *b, const tn_operation *op)
@@ -7,57 +8,83 @@ static void lower_gather(tn_builder *b, const tn_operation *op)
     tn_set_output(op, 0, tn_take(b, data, indices, tn_attribute_axis(b, op, 0, data->rank)));
 }
 
-/* The result has the shape of the indices, which may be smaller than the data on the other axes. */
-static void lower_gather_elements(tn_builder *b, const tn_operation *op)
+/* Elements of the data, as tn_gather() and tn_scatter() take them. */
+typedef struct places {
+    tn_shape shape;
+    int follows[TN_MAX_RANK];
+    tn_value indices[TN_MAX_RANK];
+} places;
+
+/* They have the shape of the indices, which may be smaller than the data on the other axes. */
+static places element_places(tn_builder *b, const tn_operation *op)
 {
     tn_value data = tn_input(b, op, 0), indices = tn_typed_input(b, op, 1, TN_ON_INTEGERS);
     tn_checked_rank(b, indices, data->rank, data->rank, "indices");
-    int indexed = tn_attribute_axis(b, op, 0, data->rank), follows[TN_MAX_RANK];
+    places p = {tn_shape_of(indices), .indices = {indices}};
+    int indexed = tn_attribute_axis(b, op, 0, data->rank);
     for (int axis = 0; axis < data->rank; axis++) {
-        follows[axis] = axis == indexed ? TN_INDEXED : axis;
+        p.follows[axis] = axis == indexed ? TN_INDEXED : axis;
         if (axis != indexed)
             tn_require_at_most(b, indices->dims[axis], data->dims[axis],
                                "indices must be no larger than the data, except along the axis");
     }
-    tn_shape shape = tn_shape_of(indices);
-    tn_set_output(op, 0, tn_gather(b, data, follows, &indices, &shape, true));
+    return p;
 }
 
 /* data[batch..., indexed..., rest...] and indices[batch..., outer..., depth] give [batch..., outer...,
  * rest...], where depth is the number of indexed axes. */
-static void lower_gather_nd(tn_builder *b, const tn_operation *op)
+static places slice_places(tn_builder *b, const tn_operation *op, int64_t batch_dims)
 {
     tn_value data = tn_checked_rank(b, tn_input(b, op, 0), 1, TN_MAX_RANK, "data");
     tn_value indices =
         tn_checked_rank(b, tn_typed_input(b, op, 1, TN_ON_INTEGERS), 1, TN_MAX_RANK, "indices");
     int last = indices->rank - 1;
-    int batch_rank = (int)tn_checked_range(b, tn_attribute_int(b, op, "batch_dims", 0), 0,
-                                           tn_min(data->rank - 1, last), "batch_dims");
+    int batch_rank = (int)tn_checked_range(b, batch_dims, 0, tn_min(data->rank - 1, last), "batch_dims");
     const char *what = "the size of the last axis of indices";
     int depth = (int)tn_checked_range(b, tn_known_size(b, indices->dims[last], what), 1,
                                       data->rank - batch_rank, what);
 
-    tn_shape shape = tn_shape_of(indices);
-    shape.rank = last;
-    int follows[TN_MAX_RANK];
+    places p = {tn_shape_of(indices)};
+    p.shape.rank = last;
     for (int axis = 0; axis < data->rank; axis++) {
         if (axis < batch_rank) {
             tn_require_equal(b, data->dims[axis], indices->dims[axis],
                              "data and indices must have the same batch sizes");
-            follows[axis] = axis;
+            p.follows[axis] = axis;
         } else if (axis < batch_rank + depth) {
-            follows[axis] = TN_INDEXED;
+            p.follows[axis] = TN_INDEXED;
         } else {
-            follows[axis] = shape.rank;
-            tn_append_dim(b, &shape, data->dims[axis]);
+            p.follows[axis] = p.shape.rank;
+            tn_append_dim(b, &p.shape, data->dims[axis]);
         }
     }
-    tn_value coordinates[TN_MAX_RANK];
     for (int i = 0; i < depth; i++) {
         tn_value picked = tn_pick(b, indices, last, tn_size_constant(b->sizes, i));
-        coordinates[i] = tn_unsqueeze(b, picked, tn_axes_between(last, shape.rank));
+        p.indices[i] = tn_unsqueeze(b, picked, tn_axes_between(last, p.shape.rank));
     }
-    tn_set_output(op, 0, tn_gather(b, data, follows, coordinates, &shape, true));
+    return p;
+}
+
+enum { ELEMENTS, SLICES };
+
+static void lower_gather_at(tn_builder *b, const tn_operation *op)
+{
+    places p = op->variant == ELEMENTS ? element_places(b, op)
+                                       : slice_places(b, op, tn_attribute_int(b, op, "batch_dims", 0));
+    tn_set_output(op, 0, tn_gather(b, tn_input(b, op, 0), p.follows, p.indices, &p.shape, true));
+}
+
+/* Updates take effect in order, so with no reduction the last one at an index stands. */
+static void lower_scatter(tn_builder *b, const tn_operation *op)
+{
+    static const tn_function reductions[] = {TN_SELECT, TN_ADD, TN_MUL, TN_MAX, TN_MIN};
+    int choice =
+        tn_attribute_choice(b, op, "reduction", (const char *[]){"none", "add", "mul", "max", "min", NULL});
+    places p = op->variant == ELEMENTS ? element_places(b, op) : slice_places(b, op, 0);
+    tn_value updates = tn_checked_shape(b, tn_input(b, op, 2), p.shape,
+                                        "the updates must have the shape of what the indices pick");
+    tn_set_output(op, 0,
+                  tn_scatter(b, reductions[choice], tn_input(b, op, 0), p.follows, p.indices, updates, true));
 }
 
 /* Writes the coordinates of a bool tensor's true elements into the columns of int64[rank, count]. */
@@ -94,8 +121,11 @@ static void lower_non_zero(tn_builder *b, const tn_operation *op)
 
 const tn_onnx_op tn_indexing_ops[] = {
     {"Gather", 1, {2, 2}, lower_gather},
-    {"GatherElements", 11, {2, 2}, lower_gather_elements},
-    {"GatherND", 11, {2, 2}, lower_gather_nd},
+    {"GatherElements", 11, {2, 2}, lower_gather_at, ELEMENTS},
+    {"GatherND", 11, {2, 2}, lower_gather_at, SLICES},
     {"NonZero", 9, {1, 1}, lower_non_zero},
+    {"Scatter", 9, {3, 3}, lower_scatter, ELEMENTS},
+    {"ScatterElements", 11, {3, 3}, lower_scatter, ELEMENTS},
+    {"ScatterND", 11, {3, 3}, lower_scatter, SLICES},
     {0},
 };

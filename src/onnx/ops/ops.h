@@ -10,12 +10,15 @@
 #include "onnx/lowering.h"
 
 extern const tn_onnx_op tn_activation_ops[], tn_attention_ops[], tn_control_ops[], tn_elementwise_ops[],
-    tn_indexing_ops[], tn_loss_ops[], tn_matmul_ops[], tn_normalization_ops[], tn_recurrent_ops[],
-    tn_reduction_ops[], tn_reshaping_ops[], tn_slicing_ops[], tn_softmax_ops[], tn_source_ops[],
-    tn_window_ops[];
+    tn_gradient_ops[], tn_indexing_ops[], tn_loss_ops[], tn_matmul_ops[], tn_normalization_ops[],
+    tn_optimizer_ops[], tn_recurrent_ops[], tn_reduction_ops[], tn_reshaping_ops[], tn_slicing_ops[],
+    tn_softmax_ops[], tn_source_ops[], tn_window_ops[];
 
 /* The domain of ONNX Runtime's own operators. */
 #define TN_MICROSOFT "com.microsoft"
+
+/* That of ONNX's Gradient and optimizers. */
+#define TN_TRAINING_DOMAIN "ai.onnx.preview.training"
 
 /* For what PyTorch can say and ONNX cannot. */
 #define TN_OWN_DOMAIN "tenon"

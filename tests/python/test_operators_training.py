@@ -233,8 +233,8 @@ BACKWARD = make(GRADIENT, "dy log_prob labels weights ignored", "dx", output_typ
         ([make(PLAIN_GRADIENT, "dy x labels", "dx")], "dx", "input output", 1),
         ([FORWARD], "loss", "input", 1),
         ([FORWARD], "loss log_prob", "input output", 2),  # the second picks one element of a row
-        ([HALF_FORWARD], "loss log_prob", "input output", 2),
-        ([FORWARD, BACKWARD], "loss dx", "input output", 2),
+        ([HALF_FORWARD], "loss log_prob", "input output", 1),
+        ([FORWARD, BACKWARD], "loss dx", "input output", 1),
     ],
 )
 def test_large_tensors_take_few_kernels(device, nodes, outputs, buffers, steps):

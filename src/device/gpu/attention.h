@@ -1,5 +1,5 @@
-/* Fused attention on the GPU. docs/attention.md describes the methods, and kernels/attention*.cu are their
- * templates.
+/* Fused attention and its gradient on the GPU. docs/attention.md describes the methods, and
+ * kernels/attention*.cu are their templates.
  *
  *     attention_source.c    each method's tiles and source, when a plan is prepared
  *     attention_launch.c    the method and the grid for a run's sizes and addresses
@@ -17,6 +17,13 @@
 #define TN_GPU_FEW_QUERIES 8
 
 #define TN_GPU_SUMMARY_THREADS 512
+#define TN_GPU_TURNING_THREADS 32
+
+/* Attention is one kernel. Its gradient has one for q, and then one or two for k and v. */
+#define TN_GPU_MOST_ATTENTION_PASSES 3
+
+/* As `query_statistics` in kernels/attention_gradient.cuh. */
+#define TN_GPU_STATISTICS_PER_QUERY 3
 
 typedef enum tn_attention_method {
     TN_ATTEND_WGMMA,
@@ -42,11 +49,14 @@ typedef struct tn_gpu_tiling {
     int queries,
         keys; /* of a tile. Decoding counts the queries of all heads of a group, and has no tiles of keys */
     int threads, blocks_per_processor, shared_bytes;
+    int stages; /* of the tiles that the gradient streams by wgmma */
 } tn_gpu_tiling;
 
 typedef struct tn_gpu_attention_kernels {
     tn_gpu_tiling tiling;
-    tn_gpu_attention_code attend, summarise; /* the second has no source if it is not needed */
+    int pass_count;
+    tn_gpu_attention_code passes[TN_GPU_MOST_ATTENTION_PASSES];
+    tn_gpu_attention_code summarise, summarise_by_keys; /* these have no source if they are not needed */
 } tn_gpu_attention_kernels;
 
 typedef struct tn_gpu_attention {
@@ -68,6 +78,13 @@ typedef struct tn_gpu_attention_arguments {
     int32_t summary_dims[3];
     uint32_t pairs_together, splits;
     float scale, undefined;
+    CUdeviceptr dropout_key;
+    uint32_t least_kept;
+    float kept_factor;
+    struct {
+        tn_gpu_heads result, of_result;
+        CUdeviceptr of_operands[3], statistics, summary_by_keys;
+    } gradient;
     uint64_t bias[TN_GPU_MAX_PARAMETERS];
 } tn_gpu_attention_arguments;
 
@@ -78,6 +95,9 @@ bool tn_gpu_keeps_attention(tn_sizes *sizes, tn_value attention);
 /* Prints the source of every method, and compiles nothing. */
 tn_gpu_attention *tn_gpu_prepare_attention(tn_arena *arena, const tn_plan *plan, const tn_step *step,
                                            int bias_leader);
+
+/* Whether every GPU that has mma.sync also has the shared memory that the step would need for it. */
+bool tn_gpu_fits_mma(const tn_step *step);
 
 const char *tn_attention_method_name(tn_attention_method method);
 
@@ -109,7 +129,7 @@ const int *tn_gpu_find_bias_leaders(tn_arena *arena, const tn_plan *plan);
 /* Every launch of a step with a bias starts with this. If it is a leader, the bias may have changed. */
 void tn_gpu_note_bias(tn_gpu_stream *stream, const tn_step *step);
 
-/* Sets the `summary` and `summary_dims` of arguments that are otherwise complete, and queues the work of
+/* Sets the summaries and `summary_dims` of arguments that are otherwise complete, and queues the work of
  * summarising unless an earlier step has done it. */
 tenon_status tn_gpu_summarise_bias(tn_gpu_stream *stream, const tn_step *step, const tn_frame *frame,
                                    tn_attention_method method, tn_index_width width,

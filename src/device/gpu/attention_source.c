@@ -14,15 +14,26 @@ enum { BATCH, HEAD, POSITION, FEATURE };
 
 /* For wgmma: room to align the tiles, and the barriers. */
 #define RING_OVERHEAD_BYTES (1024 + 128)
+#define MOST_STAGES 3
+
+/* The shared memory that a block may have: on Hopper, and on every GPU from compute capability 8.0. */
+#define HOPPER_SHARED_BYTES (227 << 10)
+#define AMPERE_SHARED_BYTES (99 << 10)
+
+/* The gradient streams tiles of this many positions. */
+#define STREAMED_ROWS 64
+
+/* A thread has registers for the sums of this many panels. */
+#define MOST_SUMMED_PANELS 4
 
 #define MOST_DECODED_ROWS 8
 
 static const struct {
-    const char *name, *file;
+    const char *name, *file, *gradient_file;
 } templates[TN_ATTEND_METHOD_COUNT] = {
-    [TN_ATTEND_WGMMA] = {"wgmma", "attention_wgmma.cu"},
-    [TN_ATTEND_MMA] = {"mma.sync", "attention_mma.cu"},
-    [TN_ATTEND_PLAIN] = {"plain", "attention_plain.cu"},
+    [TN_ATTEND_WGMMA] = {"wgmma", "attention_wgmma.cu", "attention_gradient_wgmma.cu"},
+    [TN_ATTEND_MMA] = {"mma.sync", "attention_mma.cu", "attention_gradient_mma.cu"},
+    [TN_ATTEND_PLAIN] = {"plain", "attention_plain.cu", "attention_gradient_plain.cu"},
     [TN_ATTEND_DECODE] = {"decoding", "attention_decode.cu"},
     [TN_ATTEND_DECODE_UNALIGNED] = {"unaligned decoding", "attention_decode.cu"},
 };
@@ -61,11 +72,16 @@ static int decoded_rows(tn_sizes *sizes, const tn_step *step)
     return rows;
 }
 
+static int panels_for(int64_t size)
+{
+    return (int)tn_divide_up(size, PANEL_COLUMNS);
+}
+
 /* Tiles are as large as a thread's registers allow. */
 static tn_gpu_tiling tiling_for(tn_attention_method method, int key_size, int value_size, int decoded_rows)
 {
-    int key_bytes = (int)tn_divide_up(key_size, PANEL_COLUMNS) * PANEL_ROW_BYTES;
-    int value_bytes = (int)tn_divide_up(value_size, PANEL_COLUMNS) * PANEL_ROW_BYTES;
+    int key_bytes = panels_for(key_size) * PANEL_ROW_BYTES;
+    int value_bytes = panels_for(value_size) * PANEL_ROW_BYTES;
     int size = (int)tn_max(key_size, value_size);
     tn_gpu_tiling t;
     switch (method) {
@@ -83,7 +99,42 @@ static tn_gpu_tiling tiling_for(tn_attention_method method, int key_size, int va
     }
 }
 
+/* `queries` are the positions that a task holds, and `keys` those that it streams. `panels` counts a key's
+ * and a value's. */
+static tn_gpu_tiling gradient_tiling_for(tn_attention_method method, int panels)
+{
+    int row_bytes = panels * PANEL_ROW_BYTES;
+    int stage_bytes = STREAMED_ROWS * (row_bytes + TN_GPU_STATISTICS_PER_QUERY * (int)sizeof(float));
+    if (method == TN_ATTEND_PLAIN)
+        return (tn_gpu_tiling){64, STREAMED_ROWS, 256, panels <= 2 ? 2 : 1};
+    if (method == TN_ATTEND_MMA)
+        return (tn_gpu_tiling){64, STREAMED_ROWS, 128, 2, 64 * row_bytes + stage_bytes};
+    tn_gpu_tiling t = panels <= 2 ? (tn_gpu_tiling){64, STREAMED_ROWS, 256, 2}
+                                  : (tn_gpu_tiling){128, STREAMED_ROWS, 384, 1};
+    int held_bytes = t.queries * row_bytes + RING_OVERHEAD_BYTES;
+    t.stages = (int)tn_min((HOPPER_SHARED_BYTES - held_bytes) / stage_bytes, MOST_STAGES);
+    t.shared_bytes = held_bytes + t.stages * stage_bytes;
+    return t;
+}
+
+static int panels_of(const tn_step *step)
+{
+    return panels_for(step->operands[1].dims[FEATURE]->example) +
+           panels_for(step->operands[2].dims[FEATURE]->example);
+}
+
+bool tn_gpu_fits_mma(const tn_step *step)
+{
+    return step->node->primitive == TN_ATTENTION ||
+           gradient_tiling_for(TN_ATTEND_MMA, panels_of(step)).shared_bytes <= AMPERE_SHARED_BYTES;
+}
+
 /* ---- The bias ---- */
+
+static const char *truth(bool value)
+{
+    return value ? "true" : "false";
+}
 
 static const tn_kernel *zero_kernel(tn_arena *arena)
 {
@@ -141,7 +192,7 @@ static const char *print_bias(tn_arena *arena, tn_sizes *sizes, const tn_step *s
              "                   u32 batch, u32 head, u32 query, u32 key) {\n"
              "    bias::coordinates where = {};\n"
              "    count_t point;\n",
-             step->bias ? "true" : "false", function.source);
+             truth(step->bias), function.source);
     if (step->bias)
         print_all_coordinates(&text, sizes, bias, step->bias_dims);
     tn_print(&text, "    return bias::at(p, where);\n}\n");
@@ -160,30 +211,71 @@ static const char *print_source(tn_arena *arena, const char *common, tn_gpu_tili
         common, tiling.queries, tiling.keys, tiling.threads, tiling.blocks_per_processor, more, file);
 }
 
+static void print_forward(tn_arena *arena, const char *common, tn_attention_method method,
+                          tn_gpu_attention_kernels *kernels)
+{
+    const char *more = tn_attention_decodes(method) ? tn_format(arena, "constexpr bool IS_ALIGNED = %s;\n",
+                                                                truth(method == TN_ATTEND_DECODE))
+                                                    : "";
+    kernels->pass_count = 1;
+    kernels->passes[0].kernel.source =
+        print_source(arena, common, kernels->tiling, more, templates[method].file);
+}
+
+static void print_gradient(tn_arena *arena, const char *common, const tn_step *step,
+                           tn_attention_method method, tn_gpu_attention_kernels *kernels)
+{
+    kernels->pass_count = panels_of(step) <= MOST_SUMMED_PANELS ? 2 : 3;
+    for (int pass = 0; pass < kernels->pass_count; pass++) {
+        const char *more =
+            tn_format(arena,
+                      "constexpr bool GIVES_Q = %s, GIVES_K = %s, GIVES_V = %s, NAN_WEIGHTS_ARE_ZERO = %s;\n"
+                      "constexpr int STAGES = %d;\n",
+                      truth(pass == 0), truth(pass == 1), truth(pass + 1 == kernels->pass_count),
+                      truth(step->node->attributes.attention.nan_weights_are_zero), kernels->tiling.stages);
+        kernels->passes[pass].kernel.source =
+            print_source(arena, common, kernels->tiling, more, templates[method].gradient_file);
+    }
+}
+
+static void print_summaries(tn_arena *arena, const char *common, bool for_gradient,
+                            tn_gpu_attention_kernels *kernels)
+{
+    tn_gpu_tiling tiling = {kernels->tiling.queries, kernels->tiling.keys, TN_GPU_SUMMARY_THREADS, 1};
+    kernels->summarise.kernel.source = print_source(arena, common, tiling, "", "attention_summary.cu");
+    tiling.threads = TN_GPU_TURNING_THREADS;
+    if (for_gradient)
+        kernels->summarise_by_keys.kernel.source =
+            print_source(arena, common, tiling, "", "attention_summary_by_keys.cu");
+}
+
 tn_gpu_attention *tn_gpu_prepare_attention(tn_arena *arena, const tn_plan *plan, const tn_step *step,
                                            int bias_leader)
 {
     tn_gpu_attention *attention = TN_NEW(arena, tn_gpu_attention, 1);
     attention->bias_leader = bias_leader;
-    int key_size = head_size(plan->sizes, step->node->inputs[1]),
-        value_size = head_size(plan->sizes, step->node->inputs[2]);
-    const char *common =
-        tn_format(arena, "typedef %s element;\nconstexpr int KEY_SIZE = %d, VALUE_SIZE = %d;\n%s",
-                  tn_gpu_type_name(step->node->dtype), key_size, value_size,
-                  print_bias(arena, plan->sizes, step, &attention->bias));
+    tn_value node = step->node;
+    bool is_gradient = node->primitive == TN_ATTENTION_GRADIENT;
+    int key_size = head_size(plan->sizes, node->inputs[1]),
+        value_size = head_size(plan->sizes, node->inputs[2]);
+    const char *common = tn_format(arena,
+                                   "typedef %s element;\nconstexpr int KEY_SIZE = %d, VALUE_SIZE = "
+                                   "%d;\nconstexpr bool HAS_DROPOUT = %s;\n%s",
+                                   tn_gpu_type_name(node->dtype), key_size, value_size,
+                                   truth(node->attributes.attention.dropout > 0),
+                                   print_bias(arena, plan->sizes, step, &attention->bias));
     int rows = decoded_rows(plan->sizes, step);
     for (tn_attention_method method = 0; method < TN_ATTEND_METHOD_COUNT; method++) {
-        tn_gpu_tiling tiling = attention->methods[method].tiling =
-            tiling_for(method, key_size, value_size, rows);
-        const char *more = method == TN_ATTEND_DECODE             ? "constexpr bool IS_ALIGNED = true;\n"
-                           : method == TN_ATTEND_DECODE_UNALIGNED ? "constexpr bool IS_ALIGNED = false;\n"
-                                                                  : "";
-        attention->methods[method].attend.kernel.source =
-            print_source(arena, common, tiling, more, templates[method].file);
+        tn_gpu_attention_kernels *kernels = &attention->methods[method];
+        if (!is_gradient) {
+            kernels->tiling = tiling_for(method, key_size, value_size, rows);
+            print_forward(arena, common, method, kernels);
+        } else if (!tn_attention_decodes(method)) {
+            kernels->tiling = gradient_tiling_for(method, panels_of(step));
+            print_gradient(arena, common, step, method, kernels);
+        }
         if (step->bias && !tn_attention_decodes(method))
-            attention->methods[method].summarise.kernel.source = print_source(
-                arena, common, (tn_gpu_tiling){tiling.queries, tiling.keys, TN_GPU_SUMMARY_THREADS, 1}, "",
-                "attention_summary.cu");
+            print_summaries(arena, common, is_gradient, kernels);
     }
     return attention;
 }

@@ -6,7 +6,7 @@
 #include "device/gpu/attention.h"
 #include "passes/indexing.h"
 
-/* As `key_tile` in kernels/attention.cuh. */
+/* As `listed_tile` in kernels/attention.cuh. */
 #define ENTRY_BYTES 8
 
 /* ---- Finding equal biases ---- */
@@ -91,16 +91,17 @@ const int *tn_gpu_find_bias_leaders(tn_arena *arena, const tn_plan *plan)
 /* ---- Summaries in a run ---- */
 
 /* The leader's summary; or else the oldest, which becomes the leader's and is then not valid. They are kept
- * in the order of their last use, so a model with one mask has one. */
-static tn_gpu_summary *summary_of(tn_gpu_stream *stream, int leader)
+ * in the order of their last use, so a model with one mask has one, and another for its gradient's tiles. */
+static tn_gpu_summary *summary_of(tn_gpu_stream *stream, int leader, bool for_gradient)
 {
     tn_gpu_summary *all = stream->summaries;
     int found = 0;
-    while (found < TN_GPU_SUMMARY_COUNT - 1 && all[found].leader != leader)
+    while (found < TN_GPU_SUMMARY_COUNT - 1 &&
+           (all[found].leader != leader || all[found].for_gradient != for_gradient))
         found++;
     tn_gpu_summary summary = all[found];
-    if (summary.leader != leader)
-        summary = (tn_gpu_summary){summary.block, leader};
+    if (summary.leader != leader || summary.for_gradient != for_gradient)
+        summary = (tn_gpu_summary){summary.block, leader, for_gradient};
     memmove(all + 1, all, (size_t)found * sizeof *all);
     all[0] = summary;
     return all;
@@ -113,33 +114,48 @@ void tn_gpu_note_bias(tn_gpu_stream *stream, const tn_step *step)
             stream->summaries[i].tile_keys = 0;
 }
 
+static tenon_status queue_summary(tn_gpu_stream *stream, const tn_gpu_attention *attention,
+                                  tn_gpu_attention_code *code, tn_index_width width, tn_gpu_grid grid,
+                                  const tn_gpu_attention_arguments *arguments, tenon_error *error)
+{
+    CUfunction function;
+    TN_CHECK(tn_gpu_find_attention_code(stream, code, width, 0, &function, error));
+    return tn_gpu_queue_frozen_kernel(stream, function, grid, arguments,
+                                      tn_gpu_attention_argument_bytes(attention), error);
+}
+
 tenon_status tn_gpu_summarise_bias(tn_gpu_stream *stream, const tn_step *step, const tn_frame *frame,
                                    tn_attention_method method, tn_index_width width,
                                    tn_gpu_attention_arguments *arguments, tenon_error *error)
 {
     tn_gpu_attention *attention = step->prepared;
-    const tn_gpu_tiling *tiling = &attention->methods[method].tiling;
-    int64_t rows = 1;
-    for (int axis = 0; axis < 3; axis++) {
-        int64_t size = tn_size_value(frame->bindings, step->bias_dims[axis]);
-        rows *= arguments->summary_dims[axis] = (int32_t)tn_divide_up(size, axis == 2 ? tiling->queries : 1);
-    }
+    tn_gpu_attention_kernels *kernels = &attention->methods[method];
+    const tn_gpu_tiling *tiling = &kernels->tiling;
+    int32_t *dims = arguments->summary_dims;
+    for (int axis = 0; axis < 3; axis++)
+        dims[axis] = (int32_t)tn_divide_up(tn_size_value(frame->bindings, step->bias_dims[axis]),
+                                           axis == 2 ? tiling->queries : 1);
+    bool for_gradient = step->node->primitive == TN_ATTENTION_GRADIENT;
+    int64_t pairs = (int64_t)dims[0] * dims[1], rows = pairs * dims[2];
+    int64_t columns = for_gradient ? pairs * tn_divide_up(arguments->keys, tiling->queries) : 0;
+    size_t row_bytes = (size_t)(rows * (1 + tn_divide_up(arguments->keys, tiling->keys)) * ENTRY_BYTES);
+    size_t column_bytes = (size_t)(columns * (1 + dims[2] * (tiling->queries / tiling->keys)) * ENTRY_BYTES);
 
-    tn_gpu_summary *summary = summary_of(stream, attention->bias_leader);
-    if (summary->tile_queries == tiling->queries && summary->tile_keys == tiling->keys) {
-        arguments->summary = tn_cuda_address(summary->block->memory);
-        return TENON_OK;
+    tn_gpu_summary *summary = summary_of(stream, attention->bias_leader, for_gradient);
+    bool is_valid = summary->tile_queries == tiling->queries && summary->tile_keys == tiling->keys;
+    if (!is_valid) {
+        summary->tile_keys = 0;
+        TN_CHECK(tn_gpu_reserve(stream, &summary->block, row_bytes + column_bytes, error));
     }
-    summary->tile_keys = 0;
-    TN_CHECK(tn_gpu_reserve(stream, &summary->block,
-                            (size_t)(rows * (1 + tn_divide_up(arguments->keys, tiling->keys)) * ENTRY_BYTES),
-                            error));
     arguments->summary = tn_cuda_address(summary->block->memory);
-    CUfunction function;
-    TN_CHECK(tn_gpu_find_attention_code(stream, &attention->methods[method].summarise, width, 0, &function,
-                                        error));
-    TN_CHECK(tn_gpu_queue_frozen_kernel(stream, function, (tn_gpu_grid){(int)rows, TN_GPU_SUMMARY_THREADS},
-                                        arguments, tn_gpu_attention_argument_bytes(attention), error));
+    arguments->gradient.summary_by_keys = arguments->summary + row_bytes;
+    if (is_valid)
+        return TENON_OK;
+    TN_CHECK(queue_summary(stream, attention, &kernels->summarise, width,
+                           (tn_gpu_grid){(int)rows, TN_GPU_SUMMARY_THREADS}, arguments, error));
+    if (for_gradient)
+        TN_CHECK(queue_summary(stream, attention, &kernels->summarise_by_keys, width,
+                               (tn_gpu_grid){(int)columns, TN_GPU_TURNING_THREADS}, arguments, error));
     summary->tile_queries = tiling->queries;
     summary->tile_keys = tiling->keys;
     return TENON_OK;

@@ -195,6 +195,11 @@ static void append(struct tn_gpu_commands *own, command added, const void *argum
     own->ends_in_kernel = added.function != NULL;
 }
 
+static tenon_status make_room_in_block(tn_gpu_stream *stream, size_t bytes, tenon_error *error)
+{
+    return stream->commands->block_used + bytes > BLOCK_BYTES ? tn_gpu_synchronize(stream, error) : TENON_OK;
+}
+
 /* Most arguments are as in the run before, and a run in which all are uploads nothing. */
 static CUdeviceptr place_arguments(struct tn_gpu_commands *own, const void *arguments, size_t bytes)
 {
@@ -218,8 +223,7 @@ tenon_status tn_gpu_queue_kernel(tn_gpu_stream *stream, CUfunction function, tn_
                                  const void *arguments, size_t bytes, tenon_error *error)
 {
     struct tn_gpu_commands *own = stream->commands;
-    if (own->block_used + bytes > BLOCK_BYTES)
-        TN_CHECK(tn_gpu_synchronize(stream, error));
+    TN_CHECK(make_room_in_block(stream, bytes, error));
     TN_CHECK(make_room(stream, sizeof(CUdeviceptr), error));
     CUdeviceptr place = place_arguments(own, arguments, bytes);
     command kernel = {function, NULL, grid, own->ends_in_kernel && overlaps_kernels(stream->gpu)};
@@ -232,6 +236,14 @@ tenon_status tn_gpu_queue_frozen_kernel(tn_gpu_stream *stream, CUfunction functi
 {
     TN_CHECK(make_room(stream, bytes, error));
     append(stream->commands, (command){function, NULL, grid}, arguments, bytes);
+    return TENON_OK;
+}
+
+tenon_status tn_gpu_place_value(tn_gpu_stream *stream, uint64_t value, CUdeviceptr *out_address,
+                                tenon_error *error)
+{
+    TN_CHECK(make_room_in_block(stream, sizeof value, error));
+    *out_address = place_arguments(stream->commands, &value, sizeof value);
     return TENON_OK;
 }
 

@@ -23,6 +23,11 @@ tenon_status tn_gpu_queue_kernel(tn_gpu_stream *stream, CUfunction function, tn_
 tenon_status tn_gpu_queue_frozen_kernel(tn_gpu_stream *stream, CUfunction function, tn_gpu_grid grid,
                                         const void *arguments, size_t bytes, tenon_error *error);
 
+/* Gives a frozen kernel a value that changes from run to run, at an address that does not. It must be the
+ * next thing queued. */
+tenon_status tn_gpu_place_value(tn_gpu_stream *stream, uint64_t value, CUdeviceptr *out_address,
+                                tenon_error *error);
+
 /* Puts work on `queue`, which may be capturing. The work must depend only on the arguments. */
 typedef tenon_status tn_gpu_call(tn_gpu_stream *stream, CUstream queue, const void *arguments,
                                  tenon_error *error);

@@ -57,7 +57,7 @@ static tenon_status upload_weight(tn_device *device, void *to, const void *from,
 
 static bool is_attention(const tn_step *step)
 {
-    return step->kind == TN_STEP_HEAVY && step->node->primitive == TN_ATTENTION;
+    return step->kind == TN_STEP_HEAVY && tn_is_attention(step->node);
 }
 
 static void prepare(tn_device *device, tn_plan *plan, tn_weights *weights)
@@ -79,9 +79,12 @@ static void prepare(tn_device *device, tn_plan *plan, tn_weights *weights)
             tn_gpu_attention_kernels *likely =
                 &attention->methods[tn_gpu_choose_attention((tn_gpu *)device, step, NULL)];
             step->prepared = attention;
-            TN_PUSH(plan->arena, &kernels, &likely->attend.kernel);
+            for (int pass = 0; pass < likely->pass_count; pass++)
+                TN_PUSH(plan->arena, &kernels, &likely->passes[pass].kernel);
             if (likely->summarise.kernel.source)
                 TN_PUSH(plan->arena, &kernels, &likely->summarise.kernel);
+            if (likely->summarise_by_keys.kernel.source)
+                TN_PUSH(plan->arena, &kernels, &likely->summarise_by_keys.kernel);
         } else if (tn_gpu_is_scatter(step)) {
             tn_gpu_scatter *scatter = tn_gpu_print_scatter(plan->arena, step);
             step->prepared = scatter;
@@ -121,11 +124,13 @@ static void print_kernels(tn_device *device, const tn_plan *plan, tn_text *text)
             tn_attention_method method = tn_gpu_choose_attention((tn_gpu *)device, step, NULL);
             const tn_gpu_attention_kernels *likely =
                 &tn_gpu_prepare_attention(text->arena, plan, step, bias_leaders[i])->methods[method];
-            tn_print(text, "// step %d: attention (%s)", step->id, tn_attention_method_name(method));
+            tn_print(text, "// step %d: %s (%s)", step->id, tn_primitive_name(step->node),
+                     tn_attention_method_name(method));
             if (likely->summarise.kernel.source)
                 tn_print(text, ", with the bias that step %d summarises", bias_leaders[i]);
             tn_print(text, "\n");
-            print_source(text, &first_users, step, likely->attend.kernel.source);
+            for (int pass = 0; pass < likely->pass_count; pass++)
+                print_source(text, &first_users, step, likely->passes[pass].kernel.source);
         } else if (tn_gpu_is_scatter(step)) {
             print_source(text, &first_users, step, tn_gpu_print_scatter(text->arena, step)->apply.source);
         } else if (tn_gpu_is_matvec(plan, step)) {

@@ -44,7 +44,9 @@ typedef struct tn_gpu_fault {
 /* An attention bias, summarised for tiles of this size; of none, if it is not valid. */
 typedef struct tn_gpu_summary {
     tn_block *block;
-    int leader, tile_queries, tile_keys;
+    int leader;
+    bool for_gradient; /* it then lists the tiles by keys as well */
+    int tile_queries, tile_keys;
 } tn_gpu_summary;
 
 /* Other back ends have their own structs behind tn_stream, so this one is reached by a cast. */

@@ -8,8 +8,8 @@
 
 static bool keeps(tn_sizes *sizes, tn_value heavy)
 {
-    if (heavy->primitive == TN_ATTENTION)
-        return heavy->attributes.attention.dropout == 0 && tn_gpu_keeps_attention(sizes, heavy);
+    if (tn_is_attention(heavy))
+        return tn_gpu_keeps_attention(sizes, heavy);
     return heavy->primitive == TN_MATMUL && tn_is_float(heavy->dtype);
 }
 
@@ -24,7 +24,7 @@ static bool has_lines(tn_sizes *sizes, const tn_operand *operand, int along, int
 static bool reads(tn_sizes *sizes, tn_value heavy, int input, const tn_operand *operand)
 {
     int rows = operand->rank - 2, columns = operand->rank - 1;
-    if (heavy->primitive == TN_ATTENTION)
+    if (tn_is_attention(heavy))
         return tn_size_is(sizes, operand->dims[columns], 1) ||
                tn_size_is(sizes, operand->access.position.strides[columns], 1);
     return operand->dtype == heavy->inputs[input]->dtype &&

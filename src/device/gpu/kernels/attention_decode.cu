@@ -169,7 +169,7 @@ DEVICE void merge_rows(const parameters &p, const row_set &rows, const partial *
         }
         const normaliser normalise = normaliser_for(p, all.total);
         const f32 sums[] = {all.sums.x, all.sums.y, all.sums.z, all.sums.w};
-        element *result = p.result_row(rows.batch, rows.head(p, row), rows.query(p, row));
+        element *result = p.results().row(rows.batch, rows.head(p, row), rows.query(p, row));
         UNROLLED_FOR (int j = 0; j < 4; j++)
             if (column + j < VALUE_SIZE)
                 store(result + column + j, normalise(sums[j]));

@@ -1,4 +1,4 @@
-/* What both kernels for tensor cores share: the way in which a warp holds a matrix.
+/* What the kernels for tensor cores share: the way in which a warp holds a matrix.
  *
  * A *band* is 16 rows. Of each 8 columns of it, a lane holds four values in turn: two neighbours in the row
  * lane / 4, and the two that are 8 rows below those. */
@@ -10,13 +10,13 @@ template <int BANDS, int COLUMNS> struct fragments {
     static constexpr u32 LANES = 4;
 
     /* Warps that do other work than products come first in the block. */
-    static DEVICE i32 first_query()
+    static DEVICE i32 first_row()
     {
         constexpr u32 OTHER_WARPS = THREADS / WARP_THREADS - TILE_QUERIES / (16 * BANDS);
         return (threadIdx.x / WARP_THREADS - OTHER_WARPS) * 16 * BANDS + threadIdx.x % WARP_THREADS / LANES;
     }
 
-    static DEVICE i32 first_key()
+    static DEVICE i32 first_column()
     {
         return threadIdx.x % LANES * 2;
     }
@@ -26,12 +26,12 @@ template <int BANDS, int COLUMNS> struct fragments {
         return i / PER_BAND * 2 + i / 2 % 2;
     }
 
-    static DEVICE constexpr int query_of(int row)
+    static DEVICE constexpr int row_offset(int row)
     {
         return 8 * row;
     }
 
-    static DEVICE constexpr int key_of(int i)
+    static DEVICE constexpr int column_of(int i)
     {
         return i % PER_BAND / 4 * 8 + i % 2;
     }
@@ -65,23 +65,24 @@ template <class Sums, class Softmax> DEVICE void shrink_sums(f32 (&sums)[Sums::C
         sums[i] *= softmax.shrink[Sums::row_of(i)];
 }
 
-/* Neighbouring lanes trade a word for each 16 columns, so that a row's four lanes write a whole 32 bytes. */
-template <class Sums, class Softmax>
-DEVICE void store_results(const parameters &p, const task &t, const f32 (&sums)[Sums::COUNT],
-                          const Softmax &softmax)
+/* `normaliser_of` takes one of the thread's rows. Neighbouring lanes trade a word for each 16 columns, so
+ * that a row's four lanes write a whole 32 bytes. */
+template <class Sums, int SIZE, class Finish>
+DEVICE void store_sums(written_heads<SIZE> to, const task &t, const f32 (&sums)[Sums::COUNT],
+                       Finish normaliser_of)
 {
     bool is_odd = threadIdx.x % 2;
     i32 first_column = (is_odd ? 8 : 0) + threadIdx.x / 2 % 2 * 4;
     UNROLLED_FOR (int row = 0; row < Sums::ROWS; row++) {
-        const normaliser normalise = softmax.finish(p, row);
-        i32 query = t.first_query + Sums::first_query() + Sums::query_of(row);
-        element *result = p.result_row(t.batch, t.head, query) + first_column;
-        UNROLLED_FOR (int column = 0; column < VALUE_SIZE; column += 16) {
+        const normaliser normalise = normaliser_of(row);
+        i32 position = t.first + Sums::first_row() + Sums::row_offset(row);
+        element *result = to.row(t.batch, t.head, position) + first_column;
+        UNROLLED_FOR (int column = 0; column < SIZE; column += 16) {
             const f32 *own = sums + row / 2 * Sums::PER_BAND + row % 2 * 2 + column / 2;
             u32 first = pack(normalise(own[0]), normalise(own[1]));
             u32 second = pack(normalise(own[4]), normalise(own[5]));
             u32 traded = exchange(is_odd ? first : second, 1);
-            if (query < p.queries && (column + 8 < VALUE_SIZE || !is_odd))
+            if (position < to.positions && (column + 8 < SIZE || !is_odd))
                 *(uint2 *)(result + column) = is_odd ? uint2{traded, second} : uint2{first, traded};
         }
     }

@@ -1,5 +1,5 @@
 /* Summarises a bias by tile. A block takes a tile of queries, and writes a row of the summary: an entry whose
- * `first_key` is a count, then that many tiles of keys, which are all that these queries have to visit.
+ * `first` is a count, then that many tiles of keys, which are all that these queries have to visit.
  *
  * A tile of -inf is left out. Many models hide keys with the lowest finite value instead, and a row that has
  * nothing else then gives them all equal weights. So a tile of such *faint* biases is left out only if each
@@ -15,7 +15,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_consta
     i32 batch = blockIdx.x / dims[2] / dims[1], head = blockIdx.x / dims[2] % dims[1];
     i32 first_query = blockIdx.x % dims[2] * TILE_QUERIES;
     i32 warp = threadIdx.x / WARP_THREADS, lane = threadIdx.x % WARP_THREADS;
-    key_tile *header = summary_row(p, blockIdx.x), *tiles = header + 1;
+    listed_tile *header = summary_row(p, blockIdx.x), *tiles = header + 1;
 
     /* Faint tiles wait at the end of the row, until it is known whether they count. */
     i32 tile_count = divide_up(p.keys, TILE_KEYS), listed = 0, first_faint = tile_count;
@@ -35,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_consta
         }
         if (!__syncthreads_or(shows))
             continue;
-        key_tile tile = {first_key, __syncthreads_or(differs) ? __uint_as_float(0x7fffffffu) : corner};
+        listed_tile tile = {first_key, __syncthreads_or(differs) ? __uint_as_float(0x7fffffffu) : corner};
         i32 place = __syncthreads_and(is_faint) ? --first_faint : listed++;
         if (threadIdx.x == 0)
             tiles[place] = tile;

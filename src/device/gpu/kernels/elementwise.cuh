@@ -128,10 +128,15 @@ DEVICE u32 mix_bits(u32 x)
     return x ^ x >> 16;
 }
 
-DEVICE f32 do_random(u64 counter, u64 key)
+DEVICE u32 random_bits(u64 counter, u64 key)
 {
     u32 low = (u32)counter + (u32)key, high = (u32)(counter >> 32) * 0x9e3779b9u + (u32)(key >> 32);
-    return (f32)(mix_bits(mix_bits(low) ^ high) >> 8) * 0x1p-24f;
+    return mix_bits(mix_bits(low) ^ high);
+}
+
+DEVICE f32 do_random(u64 counter, u64 key)
+{
+    return (f32)(random_bits(counter, key) >> 8) * 0x1p-24f;
 }
 
 template <class T> DEVICE T do_abs(T a)

@@ -74,6 +74,15 @@ DEVICE void start_box_copy(u32 to, const tensor_map &map, barrier done, i32 x, i
                  : "memory");
 }
 
+/* Both addresses and the length are multiples of 16. */
+DEVICE void start_bulk_copy(u32 to, const void *from, u32 bytes, barrier done)
+{
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+        "l"(from), "r"(bytes), "r"(done.address)
+        : "memory");
+}
+
 /* ---- Products ---- */
 
 /* An operand whose rows have 128 bytes and the 128-byte swizzle. */

@@ -18,10 +18,11 @@ typedef struct tenon_trainer tenon_trainer;
  *
  * The loss:
  *   "loss"           An output: by default the one named "loss", or the only one. Its mean is minimised.
- *   "criterion"      "cross_entropy", "mse", "l1" or "bce" (of logits): that output is a prediction, and the
- * loss is this mean. Cross-entropy takes integer labels, of which -100 is ignored, or probabilities. Its
- * classes are on the last axis, or on axis 1 if only that fits the labels. "target"         The input that a
- * criterion compares with (default "labels"). It is added if it is new.
+ *   "criterion"      "cross_entropy", "mse", "l1" or "bce" (of logits): that output is a prediction, and
+ *                    the loss is this mean. Cross-entropy takes integer labels, of which -100 is ignored,
+ *                    or probabilities. Its classes are on the last axis, or on axis 1 if only that fits
+ *                    the labels.
+ *   "target"         The input that a criterion compares with (default "labels"). It is added if it is new.
  *
  * The weights. Each of these is a pattern with * ? and [...], and may be given many times:
  *   "train"          Trains only the weights that match. One that starts frozen must be named exactly.
@@ -41,9 +42,10 @@ typedef struct tenon_trainer tenon_trainer;
  * The arithmetic:
  *   "precision"      As in tenon_compile(). Weights and the optimizer's state stay at least float32.
  *   "loss_scale"     With "fp16", or float16 weights, the loss is first multiplied by this power of two
- * (65536). It halves when a gradient overflows, and doubles after "loss_scale_steps" (2000) without. "seed"
- * Of the random numbers (0). "replica" (0) tells those of several processes apart. "recompute", "strict",
- * "disable"         As in tenon_compile(). These and "replica" are not saved. */
+ *                    (65536). It halves when a gradient overflows, and doubles after "loss_scale_steps"
+ *                    (2000) without.
+ *   "seed"           Of the random numbers (0). "replica" (0) tells those of several processes apart.
+ *   "recompute", "strict", "disable"         As in tenon_compile(). These and "replica" are not saved. */
 TENON_API tenon_status tenon_trainer_create(tenon_model *model, tenon_device *device,
                                             const tenon_option *options, tenon_trainer **out_trainer,
                                             tenon_error *error);
@@ -73,8 +75,7 @@ TENON_API const tenon_weight_info *tenon_trainer_weight(const tenon_trainer *tra
 /* It lives as long as the trainer, which keeps it up to date. Later versions may add fields at the end. */
 typedef struct tenon_progress {
     int64_t batches, steps; /* ever run, before a checkpoint too */
-    int64_t
-        skipped_steps; /* of those: a gradient that is not finite leaves the weights and moments untouched */
+    int64_t skipped_steps;  /* of those: their gradient was not finite, so they changed nothing */
     int32_t pending_batches, batches_per_step;
     int32_t skipped_last_step;
     double loss;          /* of the last batch */
@@ -125,7 +126,8 @@ TENON_API tenon_status tenon_trainer_read_weight(tenon_trainer *trainer, const c
  * Both are valid ONNX models, and replace a file at `path` only once they are whole and on the disk. Past 2
  * GB, or with the option "external_data" set to "true", the tensors go in a second file beside it. */
 
-/* A checkpoint: the model with its present weights, and all that the trainer needs to go on bit for bit. */
+/* A checkpoint: the model with its present weights, and all that the trainer needs to go on bit for bit.
+ * Each option "note:NAME" becomes its metadata entry "tenon.training/note/NAME". */
 TENON_API tenon_status tenon_trainer_save(tenon_trainer *trainer, const char *path,
                                           const tenon_option *options, tenon_error *error);
 

@@ -16,6 +16,8 @@
 #define FORMAT_VERSION 1
 
 #define OPTION_PREFIX TN_CHECKPOINT "option/"
+#define NOTE_PREFIX TN_CHECKPOINT "note/"
+#define NOTE_OPTION "note:"
 
 /* A variable's part of a vector is the initializer TN_CHECKPOINT "ROLE/NAME". */
 static const char *const roles[TN_VECTOR_COUNT] = {[TN_WEIGHTS] = "master",
@@ -31,6 +33,7 @@ enum {
     SKIPPED_STEPS,
     PENDING_BATCHES,
     MOMENTS,
+    TENSORS,
     SCALE_EXPONENT,
     STEPS_AT_SCALE,
     NUMBER_COUNT
@@ -46,6 +49,7 @@ static const struct {
     {TN_CHECKPOINT "skipped_steps", 0, INT64_MAX / 2},
     {TN_CHECKPOINT "pending_batches", 0, INT32_MAX - 1},
     {TN_CHECKPOINT "moments", 0, 2},
+    {TN_CHECKPOINT "tensors", 0, INT32_MAX},
     {TN_CHECKPOINT "loss_scale_exponent", -64, 64},
     {TN_CHECKPOINT "steps_at_loss_scale", 0, INT64_MAX / 2},
 };
@@ -53,6 +57,14 @@ static const struct {
 static const char *state_name(tn_arena *arena, tn_vector vector, const tn_variable *variable)
 {
     return tn_format(arena, TN_CHECKPOINT "%s/%s", roles[vector], variable->initializer->name);
+}
+
+static int count_own_tensors(const tn_onnx_tensor *tensors, int count)
+{
+    int own = 0;
+    for (int i = 0; i < count; i++)
+        own += tn_is_checkpoint_name(tensors[i].name);
+    return own;
 }
 
 /* ---- Reading ---- */
@@ -124,8 +136,7 @@ static void read_progress(tenon_trainer *trainer)
     if (read_number(trainer, MOMENTS) != tn_moment_count(&trainer->settings))
         tn_raise(&trainer->arena, TENON_INVALID_ARGUMENT,
                  "the checkpoint holds the state of another optimizer; go on with that one, or export the "
-                 "model and "
-                 "train the export");
+                 "model and train the export");
     int64_t exponent = read_number(trainer, SCALE_EXPONENT);
     if (!progress->scales_loss && exponent != 0 && progress->pending_batches)
         tn_raise(&trainer->arena, TENON_INVALID_ARGUMENT,
@@ -152,6 +163,19 @@ static const tn_onnx_tensor *find_state(tenon_trainer *trainer, const tn_map *te
     return state;
 }
 
+/* No node reads them, so a tool that tidies models drops them, and that must not pass for a fresh start. */
+static void check_tensor_count(tenon_trainer *trainer)
+{
+    const tn_onnx_graph *graph = &trainer->model->graph;
+    int count = count_own_tensors(graph->initializers, graph->initializer_count);
+    int64_t saved = read_number(trainer, TENSORS);
+    if (count != saved)
+        tn_raise(&trainer->arena, TENON_INVALID_MODEL,
+                 "the checkpoint was saved with %" PRId64 " tensors of training state, and now has %d; go "
+                 "back to the file as Tenon wrote it, since tools that optimise a model remove them",
+                 saved, count);
+}
+
 /* A weight that was frozen until now has no state, and starts with zeros. */
 static void find_sources(void *argument)
 {
@@ -159,8 +183,10 @@ static void find_sources(void *argument)
     tenon_trainer *trainer = job->trainer;
     const tn_onnx_graph *graph = &trainer->model->graph;
     tn_map tensors = {0};
-    if (is_checkpoint(trainer->model))
+    if (is_checkpoint(trainer->model)) {
         read_progress(trainer);
+        check_tensor_count(trainer);
+    }
     for (int i = 0; i < graph->initializer_count; i++)
         tn_map_put_name(&trainer->arena, &tensors, graph->initializers[i].name, &graph->initializers[i]);
     job->sources = TN_NEW(&trainer->arena, const tn_onnx_tensor *, trainer->variables.count *TN_VECTOR_COUNT);
@@ -195,6 +221,7 @@ tenon_status tn_load_state(tenon_trainer *trainer, tenon_error *error)
 typedef struct saving {
     tn_arena arena;
     tenon_trainer *trainer;
+    const tenon_option *options;
     bool has_state;
     TN_LIST(tn_onnx_tensor) tensors;
     TN_LIST(tenon_tensor) parts; /* by tensor: where it is fetched from, if it has no data */
@@ -231,6 +258,7 @@ static void add_progress(saving *job)
                                     [SKIPPED_STEPS] = progress->skipped_steps,
                                     [PENDING_BATCHES] = progress->pending_batches,
                                     [MOMENTS] = tn_moment_count(&trainer->settings),
+                                    [TENSORS] = count_own_tensors(job->tensors.items, job->tensors.count),
                                     [SCALE_EXPONENT] = trainer->scale_exponent,
                                     [STEPS_AT_SCALE] = trainer->steps_at_scale};
     for (int i = 0; i < NUMBER_COUNT; i++)
@@ -242,6 +270,20 @@ static void add_progress(saving *job)
             TN_PUSH(&job->arena, &job->metadata,
                     (tenon_option){tn_format(&job->arena, OPTION_PREFIX "%d/%s", count++, option->key),
                                    option->value});
+    }
+}
+
+/* ONNX allows a key only once, and of a repeated option the last one holds. */
+static void add_notes(saving *job)
+{
+    for (const tenon_option *note = job->options; note && note->key; note++) {
+        bool holds = note->value && strncmp(note->key, NOTE_OPTION, strlen(NOTE_OPTION)) == 0;
+        for (const tenon_option *later = note + 1; holds && later->key; later++)
+            holds = strcmp(later->key, note->key) != 0;
+        if (holds)
+            TN_PUSH(&job->arena, &job->metadata,
+                    (tenon_option){tn_format(&job->arena, NOTE_PREFIX "%s", note->key + strlen(NOTE_OPTION)),
+                                   note->value});
     }
 }
 
@@ -266,8 +308,10 @@ static void list_contents(void *argument)
     }
     for (int i = 0; job->has_state && i < trainer->variables.count; i++)
         add_state(job, &trainer->variables.items[i]);
-    if (job->has_state)
+    if (job->has_state) {
         add_progress(job);
+        add_notes(job);
+    }
     TN_PUSH(&job->arena, &job->metadata, (tenon_option){NULL, NULL});
 }
 
@@ -281,12 +325,14 @@ static tenon_status fetch(void *closure, int index, tenon_tensor *out_tensor, te
 static tenon_status write_model(tenon_trainer *trainer, const char *path, const tenon_option *options,
                                 bool has_state, tenon_error *error)
 {
-    const char *external;
-    TN_CHECK(tn_read_options(options, (const char *[]){"external_data"}, 1, &external, error));
+    const char *values[2];
+    TN_CHECK(tn_read_options(options, (const char *[]){"external_data", NOTE_OPTION "NAME"},
+                             has_state ? 2 : 1, values, error));
+    const char *external = values[0];
     if (external && strcmp(external, "true") != 0 && strcmp(external, "false") != 0)
         return tn_error(error, TENON_INVALID_ARGUMENT,
                         "\"external_data\" must be \"true\" or \"false\", not \"%.100s\"", external);
-    saving job = {.trainer = trainer, .has_state = has_state};
+    saving job = {.trainer = trainer, .options = options, .has_state = has_state};
     tenon_status status = tn_try(&job.arena, list_contents, &job, error);
     tn_model_edit edit = {job.tensors.count,
                           job.tensors.items,

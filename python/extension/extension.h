@@ -28,6 +28,12 @@ PyObject *ext_text(const char *text);
 /* The bytes of a name, which live as long as the new reference `*out_holder`; or NULL, having raised. */
 const char *ext_name_bytes(PyObject *name, PyObject **out_holder);
 
+/* Appends `item` and drops the caller's reference to it. If anything failed, clears `*list`. */
+void ext_append(PyObject **list, PyObject *item);
+
+/* A tuple of the name, the element type and the shape. */
+PyObject *ext_describe_value(const tenon_value_info *value);
+
 /* `from module_name import name`, as a new reference. */
 PyObject *ext_import(const char *module_name, const char *name);
 
@@ -53,6 +59,9 @@ ext_worker *ext_take_worker(ext_session *session);
 
 void ext_give_back_worker(ext_session *session, ext_worker *worker);
 
+/* From a tuple of pairs of bytes, which keeps the strings alive. Free the result with PyMem_Free(). */
+tenon_option *ext_read_options(PyObject *pairs);
+
 /* Passes on a call's warning and its error. Returns false if that raised. */
 bool ext_report(const ext_worker *worker, tenon_status status, const tenon_error *error);
 
@@ -65,6 +74,10 @@ PyObject *ext_inspect(PyObject *module, PyObject *arguments);
 
 PyObject *ext_forward(PyObject *module, PyObject *arguments);
 PyObject *ext_backward(PyObject *module, PyObject *arguments);
+
+/* ---- trainer.c ---- */
+
+extern PyMethodDef ext_trainer_functions[];
 
 /* ---- arrays.c ---- */
 

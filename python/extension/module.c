@@ -102,21 +102,20 @@ static PyObject *load_model_bytes(PyObject *Py_UNUSED(module), PyObject *argumen
     return status == TENON_OK ? wrap_model(model) : ext_raise_error(&error);
 }
 
-/* Appends `item` and drops the caller's reference to it. If anything failed, clears `*list`. */
-static void append(PyObject **list, PyObject *item)
+void ext_append(PyObject **list, PyObject *item)
 {
     if (!item || PyList_Append(*list, item) != 0)
         Py_CLEAR(*list);
     Py_XDECREF(item);
 }
 
-static PyObject *describe_value(const tenon_value_info *value)
+PyObject *ext_describe_value(const tenon_value_info *value)
 {
     PyObject *shape = PyList_New(0);
     for (int axis = 0; shape && axis < value->rank; axis++) {
-        append(&shape, value->shape[axis] >= 0   ? PyLong_FromLongLong(value->shape[axis])
-                       : *value->dim_names[axis] ? ext_text(value->dim_names[axis])
-                                                 : Py_NewRef(Py_None));
+        ext_append(&shape, value->shape[axis] >= 0   ? PyLong_FromLongLong(value->shape[axis])
+                           : *value->dim_names[axis] ? ext_text(value->dim_names[axis])
+                                                     : Py_NewRef(Py_None));
     }
     return shape ? Py_BuildValue("NsN", ext_text(value->name), tenon_dtype_name(value->dtype), shape) : NULL;
 }
@@ -128,7 +127,7 @@ static PyObject *model_values(PyObject *Py_UNUSED(module), PyObject *arguments)
     tenon_model *model = PyArg_ParseTuple(arguments, "Oi", &capsule, &role) ? ext_model(capsule) : NULL;
     PyObject *values = model ? PyList_New(0) : NULL;
     for (size_t i = 0; values && i < tenon_model_value_count(model, (tenon_role)role); i++)
-        append(&values, describe_value(tenon_model_value(model, (tenon_role)role, i)));
+        ext_append(&values, ext_describe_value(tenon_model_value(model, (tenon_role)role, i)));
     return values;
 }
 
@@ -148,7 +147,7 @@ static PyObject *model_metadata(PyObject *Py_UNUSED(module), PyObject *capsule)
     tenon_model *model = ext_model(capsule);
     PyObject *entries = model ? PyList_New(0) : NULL;
     for (const tenon_option *entry = tenon_model_metadata(model); entries && entry->key; entry++)
-        append(&entries, Py_BuildValue("NN", ext_text(entry->key), ext_text(entry->value)));
+        ext_append(&entries, Py_BuildValue("NN", ext_text(entry->key), ext_text(entry->value)));
     return entries;
 }
 
@@ -225,7 +224,8 @@ PyMODINIT_FUNC PyInit__core(void)
 {
     error_class_for_status = ext_import("tenon._errors", "for_status");
     PyObject *module = error_class_for_status && ext_set_up_arrays() ? PyModule_Create(&definition) : NULL;
-    if (module && (PyModule_AddStringConstant(module, "VERSION", tenon_version()) != 0 ||
+    if (module && (PyModule_AddFunctions(module, ext_trainer_functions) != 0 ||
+                   PyModule_AddStringConstant(module, "VERSION", tenon_version()) != 0 ||
                    PyModule_AddIntConstant(module, "INPUT", TENON_INPUT) != 0 ||
                    PyModule_AddIntConstant(module, "OPTIONAL_INPUT", TENON_OPTIONAL_INPUT) != 0 ||
                    PyModule_AddIntConstant(module, "OUTPUT", TENON_OUTPUT) != 0))

@@ -26,8 +26,7 @@ static void free_session(PyObject *capsule)
     PyMem_Free(self);
 }
 
-/* From a tuple of pairs of bytes, which keeps the strings alive. */
-static tenon_option *read_options(PyObject *pairs)
+tenon_option *ext_read_options(PyObject *pairs)
 {
     Py_ssize_t count = PyTuple_Size(pairs);
     tenon_option *options = PyMem_Calloc((size_t)count + 1, sizeof *options);
@@ -49,7 +48,7 @@ PyObject *ext_compile(PyObject *Py_UNUSED(module), PyObject *arguments)
         return NULL;
     tenon_model *model = ext_model(model_capsule);
     tenon_device *device = model ? ext_device(device_capsule) : NULL;
-    tenon_option *options = device ? read_options(pairs) : NULL;
+    tenon_option *options = device ? ext_read_options(pairs) : NULL;
     if (!options)
         return NULL;
     ext_session *self = PyMem_Calloc(1, sizeof *self);

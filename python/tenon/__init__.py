@@ -27,18 +27,26 @@ from tenon._errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from tenon._fit import History
 from tenon._generate import Generation, LanguageModel, generate
+from tenon._optimizers import SGD, AdamW
 from tenon._session import InferenceSession
+from tenon._trainer import Trainer
+from tenon._trainer_facts import Event, Progress, Weight
 
 __version__ = _core.VERSION
 
 __all__ = [
+    "SGD",
+    "AdamW",
     "DeviceError",
     "Error",
+    "Event",
     "ExecutionMode",
     "FileError",
     "Generation",
     "GraphOptimizationLevel",
+    "History",
     "InferenceSession",
     "InvalidArgumentError",
     "InvalidModelError",
@@ -46,9 +54,12 @@ __all__ = [
     "ModelMetadata",
     "NodeArg",
     "OutOfMemoryError",
+    "Progress",
     "RunOptions",
     "SessionOptions",
+    "Trainer",
     "UnsupportedError",
+    "Weight",
     "generate",
     "get_available_providers",
     "get_device",

@@ -1,4 +1,4 @@
-"""The C extension: a thin layer over include/tenon/tenon.h."""
+"""The C extension: a thin layer over the headers in include/tenon."""
 
 from collections.abc import Callable
 from typing import Any, NewType
@@ -7,6 +7,9 @@ _Model = NewType("_Model", object)
 _Device = NewType("_Device", object)
 _Program = NewType("_Program", object)
 _Tape = NewType("_Tape", object)
+_Trainer = NewType("_Trainer", object)
+_Options = tuple[tuple[bytes, bytes], ...]
+_Value = tuple[str, str, list[int | str | None]]
 _Placement = tuple[int, bool, bool, Callable[[], object] | None]
 
 VERSION: str
@@ -61,3 +64,48 @@ def backward(
 
 def inspect(program: _Program, stage: str, feed: object, /) -> str | None:
     """Takes `feed` as `run` does."""
+
+def peak_bytes(device: _Device, /) -> int: ...
+
+# One thread may use a trainer at a time. Feeds must have been converted.
+def trainer_create(model: _Model, device: _Device, options: _Options, /) -> _Trainer: ...
+def trainer_inputs(trainer: _Trainer, /) -> list[_Value]: ...
+def trainer_weights(trainer: _Trainer, /) -> list[tuple[_Value, str | None]]:
+    """Each comes with the reason why it is frozen, if it is."""
+
+def trainer_progress(trainer: _Trainer, /) -> tuple[Any, ...]:
+    """The fields of tenon_progress, in order."""
+
+def trainer_warning(trainer: _Trainer, /) -> str | None: ...
+def trainer_step(
+    trainer: _Trainer, feed: dict[str, object], placement: _Placement, may_update: bool, /
+) -> object: ...
+def trainer_evaluate(
+    trainer: _Trainer,
+    feed: dict[str, object],
+    placement: _Placement,
+    output_names: tuple[str, ...],
+    wants_loss: bool,
+    /,
+) -> tuple[list[Any], float]: ...
+def trainer_gradients(
+    trainer: _Trainer, feed: dict[str, object], placement: _Placement, names: tuple[str, ...], /
+) -> tuple[list[Any], float]: ...
+def trainer_inspect(
+    trainer: _Trainer, feed: dict[str, object], placement: _Placement, stage: str, /
+) -> str: ...
+def trainer_profile(
+    trainer: _Trainer, feed: dict[str, object], placement: _Placement, names: tuple[str, ...], /
+) -> list[tuple[Any, ...]]:
+    """The fields of each tenon_event, with the nodes as pairs of a name and a type."""
+
+def trainer_update(trainer: _Trainer, /) -> None: ...
+def trainer_vector(
+    trainer: _Trainer, of_gradients: bool, keep_alive: Callable[[], object], /
+) -> object:
+    """A DLPack capsule of the trainer's own memory. `keep_alive` must refer to the trainer."""
+
+def trainer_read_weight(trainer: _Trainer, name: bytes, /) -> Any: ...
+def trainer_write(
+    trainer: _Trainer, path: bytes, options: _Options, with_state: bool, /
+) -> None: ...

@@ -1,4 +1,6 @@
-/* The backward pass is built twice. The first time is a rehearsal in a graph that is thrown away, and shows
+/* Differentiation's entry, and the walk that applies each node's rule.
+ *
+ * The backward pass is built twice. The first time is a rehearsal in a graph that is thrown away, and shows
  * which values the rules ask for. Knowing all of those, recompute.c chooses the ones to keep. */
 #include "grad/tape.h"
 
@@ -28,7 +30,12 @@ static void apply_rule(tn_tape *t, tn_value node, tn_value gradient)
         tn_view_rule(t, node->inputs[0], &view, gradient);
         break;
     }
-    case TN_ELEMENTWISE: tn_elementwise_rule(t, node, gradient); break;
+    case TN_ELEMENTWISE:
+        if (tn_is_guarded_softmax(t->b->sizes, node))
+            tn_softmax_rule(t, node->inputs[2], node, gradient);
+        else
+            tn_elementwise_rule(t, node, gradient);
+        break;
     case TN_CONCAT: concat_rule(t, node, gradient); break;
     case TN_GATHER: tn_gather_rule(t, node, gradient); break;
     case TN_SCATTER: tn_scatter_rule(t, node, gradient); break;
@@ -36,7 +43,7 @@ static void apply_rule(tn_tape *t, tn_value node, tn_value gradient)
     case TN_MATMUL: tn_matmul_rule(t, node, gradient); break;
     case TN_CONVOLUTION: tn_convolution_rule(t, node, gradient); break;
     case TN_ATTENTION: tn_attention_rule(t, node, gradient); break;
-    case TN_SOFTMAX:
+    case TN_SOFTMAX: tn_softmax_rule(t, node, node, gradient); break;
     case TN_LOG_SOFTMAX:
     case TN_CROSS_ENTROPY:
     case TN_NORMALIZE: tn_composite_rule(t, node, gradient); break;
@@ -64,22 +71,19 @@ void tn_backpropagate(tn_tape *t, const tn_region *region)
     t->b->origin = origin;
 }
 
-/* The inputs, by their index. */
-static tn_value *list_inputs(const tn_graph *graph, int *out_count)
+/* For each variable, its node; or NULL if the graph has dropped it. */
+static tn_value *find_variables(const tn_graph *graph, const tn_derivative *derivative)
 {
-    int count = 0;
+    tn_map inputs = {0};
     for (int n = 0; n < graph->body.nodes.count; n++) {
         tn_value node = graph->body.nodes.items[n];
-        count = node->primitive == TN_INPUT && node->attributes.index >= count ? node->attributes.index + 1
-                                                                               : count;
+        if (node->primitive == TN_INPUT)
+            tn_map_put(graph->arena, &inputs, &node->attributes.index, sizeof(int), node);
     }
-    tn_value *inputs = TN_NEW(graph->arena, tn_value, count);
-    for (int n = 0; n < graph->body.nodes.count; n++) {
-        if (graph->body.nodes.items[n]->primitive == TN_INPUT)
-            inputs[graph->body.nodes.items[n]->attributes.index] = graph->body.nodes.items[n];
-    }
-    *out_count = count;
-    return inputs;
+    tn_value *variables = TN_NEW(graph->arena, tn_value, derivative->variable_count);
+    for (int i = 0; i < derivative->variable_count; i++)
+        variables[i] = tn_map_get(&inputs, &derivative->variables[i], sizeof(int));
+    return variables;
 }
 
 static tn_value stand_in(tn_builder *b, void *inputs, tn_value old, const tn_value *replacements)
@@ -131,14 +135,11 @@ void tn_differentiate(tn_builder *b, const tn_graph *graph, const tn_value *inpu
 
     bool in_backward = b->in_backward;
     tn_tape t = play(b, &plan, inputs);
-    int input_count;
-    const tn_value *old_inputs = list_inputs(graph, &input_count);
+    const tn_value *variables = find_variables(graph, derivative);
     for (int i = 0; i < derivative->variable_count; i++) {
-        int index = derivative->variables[i];
-        gradients[i] =
-            index < input_count && old_inputs[index] ? tn_gradient_of(&t, old_inputs[index]) : NULL;
+        gradients[i] = variables[i] ? tn_gradient_of(&t, variables[i]) : NULL;
         if (!gradients[i] && derivative->refuses_flat_paths)
-            tn_refuse_flat_path(b, graph, derivative, index);
+            tn_refuse_flat_path(b, graph, derivative, derivative->variables[i]);
     }
     for (int i = 0; i < graph->body.results.count - derivative->seeded_count; i++)
         results[i] = tn_forward_value(&t, graph->body.results.items[i]);

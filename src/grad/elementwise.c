@@ -8,11 +8,6 @@ static tn_value times(tn_builder *b, tn_value x, tn_value y)
     return tn_binary(b, TN_MUL, x, y);
 }
 
-static tn_value one_minus(tn_builder *b, tn_value x)
-{
-    return tn_binary(b, TN_SUB, tn_real(b, x->dtype, 1), x);
-}
-
 static tn_value one_plus(tn_builder *b, tn_value x)
 {
     return tn_binary_scalar(b, TN_ADD, x, 1);
@@ -21,13 +16,8 @@ static tn_value one_plus(tn_builder *b, tn_value x)
 /* 1 - x², in a form that keeps its digits near ±1. */
 static tn_value one_minus_square(tn_builder *b, tn_value x)
 {
-    tn_value below = one_minus(b, x);
+    tn_value below = tn_complement(b, x);
     return times(b, below, one_plus(b, x));
-}
-
-static tn_value only_where(tn_builder *b, tn_value condition, tn_value x)
-{
-    return tn_select(b, condition, x, tn_real(b, x->dtype, 0));
 }
 
 static tn_value except_where(tn_builder *b, tn_value condition, tn_value x)
@@ -49,8 +39,8 @@ static tn_value from_result(tn_tape *t, tn_value node, tn_value g)
     switch (function) {
     case TN_EXP: return times(b, g, y);
     case TN_SQRT: return tn_binary(b, TN_DIV, g, tn_binary(b, TN_ADD, y, y));
-    case TN_SIGMOID: return times(b, g, times(b, y, one_minus(b, y)));
-    case TN_TANH: return times(b, g, one_minus(b, times(b, y, y)));
+    case TN_SIGMOID: return times(b, g, times(b, y, tn_complement(b, y)));
+    case TN_TANH: return times(b, g, tn_complement(b, times(b, y, y)));
     default: return times(b, g, one_plus(b, times(b, y, y)));
     }
 }
@@ -65,7 +55,10 @@ static tn_value slope_divisor(tn_builder *b, tn_function function, tn_value x)
     case TN_ACOS: return tn_unary(b, TN_NEG, tn_unary(b, TN_SQRT, one_minus_square(b, x)));
     case TN_ATAN: return one_plus(b, times(b, x, x));
     case TN_ASINH: return tn_unary(b, TN_SQRT, one_plus(b, times(b, x, x)));
-    case TN_ACOSH: return tn_unary(b, TN_SQRT, tn_unary(b, TN_NEG, one_minus_square(b, x)));
+    case TN_ACOSH: { /* negating 1 - x² would give -0 at 1, and so the wrong infinity */
+        tn_value below = tn_binary_scalar(b, TN_SUB, x, 1);
+        return tn_unary(b, TN_SQRT, times(b, below, one_plus(b, x)));
+    }
     default: return one_minus_square(b, x);
     }
 }
@@ -106,17 +99,18 @@ static tn_value unary_gradient(tn_tape *t, tn_value node, tn_value g)
 
 /* ---- Two operands ---- */
 
-/* Two variables that tie share the gradient. One that ties with a bound gets none, as in ReLU at 0. */
 static tn_value extreme_gradient(tn_tape *t, tn_value node, int side, tn_value g)
 {
     tn_builder *b = t->b;
     tn_value own = tn_saved(t, node->inputs[side]), other = tn_saved(t, node->inputs[1 - side]);
-    tn_value low = tn_is_function(node, TN_MAX) ? own : other, high = low == own ? other : own;
-    if (!t->active[node->inputs[1 - side]->id])
-        return except_where(b, tn_binary(b, TN_LESS_EQUAL, low, high), g);
-    tn_value tied = tn_binary(b, TN_EQUAL, own, other);
-    tn_value share = tn_select(b, tied, tn_binary_scalar(b, TN_MUL, g, 0.5), g);
-    return except_where(b, tn_binary(b, TN_LESS, low, high), share);
+    tn_ties ties = node->attributes.ties;
+    if (ties == TN_TIES_ARE_SHARED) {
+        tn_value tied = tn_binary(b, TN_EQUAL, own, other);
+        g = tn_select(b, tied, tn_binary_scalar(b, TN_MUL, g, 0.5), g);
+    }
+    tn_function loses = ties == (side ? TN_TIES_GO_TO_FIRST : TN_TIES_GO_TO_SECOND) ? TN_LESS_EQUAL : TN_LESS;
+    bool is_max = tn_is_function(node, TN_MAX);
+    return except_where(b, tn_binary(b, loses, is_max ? own : other, is_max ? other : own), g);
 }
 
 static tn_value power_gradient(tn_tape *t, tn_value node, int side, tn_value g)
@@ -171,7 +165,8 @@ static tn_value operand_gradient(tn_tape *t, tn_value node, int index, tn_value 
         return unary_gradient(t, node, g);
     if (node->input_count == 2)
         return binary_gradient(t, node, index, g);
-    return (index == 1 ? only_where : except_where)(t->b, tn_saved(t, node->inputs[0]), g);
+    tn_value condition = tn_saved(t, node->inputs[0]);
+    return index == 1 ? tn_keep_where(t->b, condition, g, 0) : except_where(t->b, condition, g);
 }
 
 void tn_elementwise_rule(tn_tape *t, tn_value node, tn_value gradient)

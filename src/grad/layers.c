@@ -58,10 +58,19 @@ void tn_attention_rule(tn_tape *t, tn_value node, tn_value gradient)
 
 /* ---- Composites ---- */
 
-static tn_value log_softmax_gradient(tn_builder *b, tn_value result, tn_value g, tn_axes axes)
+bool tn_is_guarded_softmax(tn_sizes *sizes, tn_value x)
 {
-    tn_value probabilities = tn_unary(b, TN_EXP, result);
-    return tn_binary(b, TN_SUB, g, tn_binary(b, TN_MUL, probabilities, tn_reduce(b, TN_ADD, g, axes)));
+    tn_scalar fill;
+    return tn_is_function(x, TN_SELECT) && x->inputs[2]->primitive == TN_SOFTMAX &&
+           tn_is_function(x->inputs[0], TN_IS_NAN) && x->inputs[0]->inputs[0] == x->inputs[2] &&
+           tn_is_uniform(sizes, x->inputs[1], &fill) && fill.real == 0;
+}
+
+void tn_softmax_rule(tn_tape *t, tn_value softmax, tn_value result, tn_value gradient)
+{
+    tn_builder *b = t->b;
+    tn_value g = tn_widen(b, gradient), y = tn_widen(b, tn_saved(t, result));
+    tn_add_gradient(t, softmax->inputs[0], tn_softmax_gradient(b, y, g, softmax->attributes.axes));
 }
 
 /* g · (softmax(scores) - one_hot(labels)). The loss has checked the labels. */
@@ -103,9 +112,7 @@ void tn_composite_rule(tn_tape *t, tn_value node, tn_value gradient)
         g = cross_entropy_gradient(t, node, g);
     else if (node->primitive == TN_NORMALIZE)
         g = normalize_gradient(b, a, tn_widen(b, tn_saved(t, x)), g);
-    else if (node->primitive == TN_SOFTMAX)
-        g = tn_softmax_gradient(b, tn_widen(b, tn_saved(t, node)), g, a->axes);
     else
-        g = log_softmax_gradient(b, tn_widen(b, tn_saved(t, node)), g, a->axes);
+        g = tn_log_softmax_gradient(b, tn_widen(b, tn_saved(t, node)), g, a->axes);
     tn_add_gradient(t, x, g);
 }

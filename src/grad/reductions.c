@@ -3,11 +3,6 @@
  * computed again, and then need not have the forward pass's last bit. */
 #include "grad/tape.h"
 
-static tn_value only_where(tn_builder *b, tn_value condition, tn_value x)
-{
-    return tn_select(b, condition, x, tn_real(b, x->dtype, 0));
-}
-
 /* ---- Products. Dividing by an element fails if it is 0, so zeros are counted apart. ---- */
 
 typedef struct factors {
@@ -28,7 +23,7 @@ static factors split_factors(tn_builder *b, tn_value x)
 static tn_value product_gradient(tn_builder *b, factors own, factors all, tn_value g)
 {
     tn_value others = tn_binary(b, TN_DIV, all.nonzero, own.nonzero);
-    others = only_where(b, tn_binary(b, TN_EQUAL, all.zeros, own.zeros), others);
+    others = tn_keep_where(b, tn_binary(b, TN_EQUAL, all.zeros, own.zeros), others, 0);
     return tn_binary(b, TN_MUL, tn_widen(b, g), others);
 }
 
@@ -43,25 +38,18 @@ static tn_value places_along(tn_builder *b, tn_value x, tn_axes axes)
     return tn_reshape_unchecked(b, tn_iota(b, tn_size_of_axes(b->sizes, x, axes)), &shape);
 }
 
-/* If the extreme is NaN, each NaN attains it. */
-static tn_value attains(tn_builder *b, tn_value x, tn_value extreme)
-{
-    tn_value equal = tn_binary(b, TN_EQUAL, x, extreme);
-    return tn_binary(b, TN_OR, equal, tn_unary(b, TN_IS_NAN, x));
-}
-
 static tn_value extreme_gradient(tn_builder *b, tn_value node, tn_value x, tn_value g)
 {
     tn_axes axes = node->attributes.reduce.axes;
-    tn_value found = attains(b, x, tn_reduce(b, node->attributes.reduce.function, x, axes));
+    tn_value found = tn_attains(b, x, tn_reduce(b, node->attributes.reduce.function, x, axes));
     if (node->attributes.reduce.first_wins) {
         tn_value places = places_along(b, x, axes);
         tn_value candidates = tn_select(b, found, places, tn_integer(b, TN_I64, INT64_MAX));
-        return only_where(b, tn_binary(b, TN_EQUAL, places, tn_reduce(b, TN_MIN, candidates, axes)), g);
+        return tn_keep_where(b, tn_binary(b, TN_EQUAL, places, tn_reduce(b, TN_MIN, candidates, axes)), g, 0);
     }
     g = tn_widen(b, g);
     tn_value count = tn_reduce(b, TN_ADD, tn_cast(b, found, g->dtype), axes);
-    return only_where(b, found, tn_binary(b, TN_DIV, g, count));
+    return tn_keep_where(b, found, tn_binary(b, TN_DIV, g, count), 0);
 }
 
 void tn_reduce_rule(tn_tape *t, tn_value node, tn_value gradient)
@@ -113,8 +101,9 @@ static void replacement_gradients(tn_builder *b, tn_value rows, tn_value *gradie
              none = tn_integer(b, TN_I64, -1);
     tn_value untouched = tn_broadcast_to(b, none, &(tn_shape){2, {gradients[0]->dims[0], b->sizes->one}});
     tn_value last = scatter_rows(b, TN_MAX, untouched, numbers, rows);
-    gradients[0] = only_where(b, tn_binary(b, TN_EQUAL, last, none), gradients[0]);
-    gradients[1] = only_where(b, tn_binary(b, TN_EQUAL, tn_take(b, last, rows, 0), numbers), gradients[1]);
+    gradients[0] = tn_keep_where(b, tn_binary(b, TN_EQUAL, last, none), gradients[0], 0);
+    gradients[1] =
+        tn_keep_where(b, tn_binary(b, TN_EQUAL, tn_take(b, last, rows, 0), numbers), gradients[1], 0);
 }
 
 static void product_gradients(tn_builder *b, const tn_value *operands, tn_value rows, tn_value *gradients)
@@ -133,13 +122,13 @@ static void extreme_gradients(tn_builder *b, tn_function function, const tn_valu
 {
     tn_value extremes = scatter_rows(b, function, operands[0], operands[1], rows), found[2], ones[2];
     for (int i = 0; i < 2; i++) {
-        found[i] = attains(b, operands[i], i ? tn_take(b, extremes, rows, 0) : extremes);
+        found[i] = tn_attains(b, operands[i], i ? tn_take(b, extremes, rows, 0) : extremes);
         ones[i] = tn_cast(b, found[i], extremes->dtype);
     }
     tn_value counts = scatter_rows(b, TN_ADD, ones[0], ones[1], rows);
     for (int i = 0; i < 2; i++)
-        gradients[i] = only_where(
-            b, found[i], tn_binary(b, TN_DIV, gradients[i], i ? tn_take(b, counts, rows, 0) : counts));
+        gradients[i] = tn_keep_where(
+            b, found[i], tn_binary(b, TN_DIV, gradients[i], i ? tn_take(b, counts, rows, 0) : counts), 0);
 }
 
 void tn_scatter_rule(tn_tape *t, tn_value node, tn_value gradient)

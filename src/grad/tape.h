@@ -103,6 +103,11 @@ void tn_matmul_rule(tn_tape *t, tn_value node, tn_value gradient);
 void tn_attention_rule(tn_tape *t, tn_value node, tn_value gradient);
 void tn_composite_rule(tn_tape *t, tn_value node, tn_value gradient);
 
+/* Whether `x` is a softmax with 0 for NaN, as attention has for a row that is wholly masked. The rule then
+ * takes `x` as its `result`, or the NaNs would come back in the gradient. */
+bool tn_is_guarded_softmax(tn_sizes *sizes, tn_value x);
+void tn_softmax_rule(tn_tape *t, tn_value softmax, tn_value result, tn_value gradient);
+
 /* left · right, in the type of the gradient of `old` if the sums have that. */
 tn_value tn_product_for(tn_tape *t, tn_value old, tn_value left, tn_value right);
 

@@ -105,7 +105,7 @@ static tn_value undo_by_gather(tn_builder *b, tn_value g, const movement *move)
     for (int axis = 0; axis < g->rank; axis++)
         follows[axis] = axis == move->axis + longest ? TN_INDEXED : axis;
     tn_value terms = tn_gather(b, g, follows, &index, &shape, false);
-    terms = tn_select(b, is_read, terms, tn_real(b, g->dtype, 0));
+    terms = tn_keep_where(b, is_read, terms, 0);
     tn_axes summed = (TN_AXIS(move->count) - 1 - TN_AXIS(longest)) << move->axis;
     return tn_reshape_unchecked(b, tn_reduce(b, TN_ADD, terms, summed), &undone);
 }

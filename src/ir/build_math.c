@@ -30,8 +30,8 @@ static tn_value filled(tn_builder *b, tn_dtype dtype, tn_scalar value, const tn_
 
 /* ---- Elementwise ---- */
 
-static tn_value elementwise(tn_builder *b, tn_function function, tn_dtype dtype, tn_value *operands,
-                            int count)
+static tn_value elementwise(tn_builder *b, tn_function function, tn_ties ties, tn_dtype dtype,
+                            tn_value *operands, int count)
 {
     require_function_takes(b, function, operands[count - 1]);
     tn_shape shape = tn_shape_of(operands[0]);
@@ -45,18 +45,19 @@ static tn_value elementwise(tn_builder *b, tn_function function, tn_dtype dtype,
         dtype = TN_BOOL;
     tn_node sketch = tn_sketch(TN_ELEMENTWISE, dtype, shape.rank, shape.dims, operands, count);
     sketch.attributes.function = function;
+    sketch.attributes.ties = ties;
     return tn_add_node(b, &sketch);
 }
 
 tn_value tn_unary(tn_builder *b, tn_function function, tn_value x)
 {
-    return elementwise(b, function, x->dtype, &x, 1);
+    return elementwise(b, function, TN_TIES_ARE_SHARED, x->dtype, &x, 1);
 }
 
 tn_value tn_binary(tn_builder *b, tn_function function, tn_value x, tn_value y)
 {
     require_same_dtype(b, x, y);
-    return elementwise(b, function, x->dtype, (tn_value[]){x, y}, 2);
+    return elementwise(b, function, TN_TIES_ARE_SHARED, x->dtype, (tn_value[]){x, y}, 2);
 }
 
 tn_value tn_select(tn_builder *b, tn_value condition, tn_value then, tn_value otherwise)
@@ -65,17 +66,40 @@ tn_value tn_select(tn_builder *b, tn_value condition, tn_value then, tn_value ot
         tn_fail(b, TENON_INVALID_MODEL, "the condition must be bool, not %s; add a Cast",
                 tn_describe(b, condition));
     require_same_dtype(b, then, otherwise);
-    return elementwise(b, TN_SELECT, then->dtype, (tn_value[]){condition, then, otherwise}, 3);
+    return elementwise(b, TN_SELECT, TN_TIES_ARE_SHARED, then->dtype,
+                       (tn_value[]){condition, then, otherwise}, 3);
 }
 
 tn_value tn_cast(tn_builder *b, tn_value x, tn_dtype dtype)
 {
-    return x->dtype == dtype ? x : elementwise(b, TN_CAST, dtype, &x, 1);
+    return x->dtype == dtype ? x : elementwise(b, TN_CAST, TN_TIES_ARE_SHARED, dtype, &x, 1);
 }
 
 tn_value tn_binary_scalar(tn_builder *b, tn_function function, tn_value x, double y)
 {
     return tn_binary(b, function, x, tn_real(b, x->dtype, y));
+}
+
+tn_value tn_keep_where(tn_builder *b, tn_value condition, tn_value x, double fill)
+{
+    return tn_select(b, condition, x, tn_real(b, x->dtype, fill));
+}
+
+tn_value tn_complement(tn_builder *b, tn_value x)
+{
+    return tn_binary(b, TN_SUB, tn_real(b, x->dtype, 1), x);
+}
+
+tn_value tn_extreme(tn_builder *b, tn_function function, tn_value x, tn_value y, tn_ties ties)
+{
+    require_same_dtype(b, x, y);
+    return elementwise(b, function, ties, x->dtype, (tn_value[]){x, y}, 2);
+}
+
+tn_value tn_attains(tn_builder *b, tn_value x, tn_value extreme)
+{
+    tn_value equal = tn_binary(b, TN_EQUAL, x, extreme);
+    return tn_is_float(x->dtype) ? tn_binary(b, TN_OR, equal, tn_unary(b, TN_IS_NAN, x)) : equal;
 }
 
 tn_value tn_widen(tn_builder *b, tn_value x)
@@ -96,7 +120,7 @@ tn_value tn_random_uniform(tn_builder *b, const tn_shape *shape, tn_size key)
     tn_node counting = tn_sketch(TN_IOTA, TN_I64, 1, &count, NULL, 0);
     tn_value operands[2] = {tn_reshape_unchecked(b, tn_add_node(b, &counting), shape)};
     operands[1] = tn_size_scalar(b, key);
-    return elementwise(b, TN_RANDOM, TN_F32, operands, 2);
+    return elementwise(b, TN_RANDOM, TN_TIES_ARE_SHARED, TN_F32, operands, 2);
 }
 
 tn_value tn_dropout_mask(tn_builder *b, const tn_shape *shape, double ratio, tn_size key)
@@ -167,6 +191,12 @@ tn_value tn_log_softmax(tn_builder *b, tn_value x, tn_axes axes)
     tn_node sketch = composite(b, TN_LOG_SOFTMAX, &x);
     sketch.attributes.axes = axes;
     return tn_add_node(b, &sketch);
+}
+
+tn_value tn_log_softmax_gradient(tn_builder *b, tn_value result, tn_value gradient, tn_axes axes)
+{
+    tn_value total = tn_reduce(b, TN_ADD, gradient, axes);
+    return tn_binary(b, TN_SUB, gradient, tn_binary(b, TN_MUL, tn_unary(b, TN_EXP, result), total));
 }
 
 tn_value tn_normalize(tn_builder *b, tn_value x, tn_axes axes, double epsilon, bool centered)

@@ -110,6 +110,18 @@ tn_value tn_cast(tn_builder *b, tn_value x, tn_dtype dtype);
 /* With a constant of x's type as the second operand. */
 tn_value tn_binary_scalar(tn_builder *b, tn_function function, tn_value x, double y);
 
+/* select(condition, x, fill), with a constant of x's type. */
+tn_value tn_keep_where(tn_builder *b, tn_value condition, tn_value x, double fill);
+
+/* 1 - x. */
+tn_value tn_complement(tn_builder *b, tn_value x);
+
+/* A min or a max, for a formula whose gradient must not be halved at its kink. */
+tn_value tn_extreme(tn_builder *b, tn_function function, tn_value x, tn_value y, tn_ties ties);
+
+/* Whether each element equals `extreme`, a maximum or minimum over it. If that is NaN, each NaN does. */
+tn_value tn_attains(tn_builder *b, tn_value x, tn_value extreme);
+
 /* Casts 16-bit floats to float32, and leaves other types alone. */
 tn_value tn_widen(tn_builder *b, tn_value x);
 
@@ -200,8 +212,9 @@ tn_value tn_normalize(tn_builder *b, tn_value x, tn_axes axes, double epsilon, b
 /* 1 / sqrt(mean(x²) + epsilon), by which a norm multiplies x. */
 tn_value tn_inverse_spread(tn_builder *b, tn_value x, tn_axes axes, double epsilon);
 
-/* The gradient of a softmax's input, from its result and that result's gradient. */
+/* The gradient of the input, from the result and that result's gradient. */
 tn_value tn_softmax_gradient(tn_builder *b, tn_value result, tn_value gradient, tn_axes axes);
+tn_value tn_log_softmax_gradient(tn_builder *b, tn_value result, tn_value gradient, tn_axes axes);
 
 tn_value tn_host(tn_builder *b, const char *name, tn_host_function *function, const tn_value *operands,
                  int operand_count, tn_dtype dtype, const tn_shape *shape);

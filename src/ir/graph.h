@@ -92,12 +92,18 @@ typedef void tn_host_function(const tenon_tensor *operands, int operand_count, c
 
 typedef enum tn_comparison { TN_MUST_EQUAL, TN_MUST_BE_AT_MOST, TN_ALWAYS_FAILS } tn_comparison;
 
+/* Which operand of an elementwise min or max takes the gradient where the two are equal. */
+typedef enum tn_ties { TN_TIES_ARE_SHARED, TN_TIES_GO_TO_FIRST, TN_TIES_GO_TO_SECOND } tn_ties;
+
 /* Nodes are compared bytewise, so start from tn_sketch(), which zeroes the padding. */
 typedef union tn_attributes {
     int index;
     int axis;
     tn_axes axes;
-    tn_function function;
+    struct {
+        tn_function function;
+        tn_ties ties;
+    };
     struct {
         const void *data; /* dense, at any byte address */
         bool from_model;  /* lives as long as the model, so its address identifies it across variants */

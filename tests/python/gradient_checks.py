@@ -5,6 +5,7 @@ from onnx import helper, numpy_helper
 
 import tenon
 from operator_checks import normal, type_number
+from tenon import _core
 from tenon._gradients import Tape
 
 TRAINING = "ai.onnx.preview.training"
@@ -56,6 +57,13 @@ class Model:
         return tenon.InferenceSession(model, device=device, **options)
 
 
+def compile_program(model, device, **options):
+    """With the options of tenon_compile()."""
+    session = tenon.InferenceSession(model, device=device)
+    pairs = tuple((key.encode(), value.encode()) for key, value in options.items())
+    return _core.compile(session._model, _core.open_device(device, "2"), pairs)
+
+
 def is_float(x):
     return "float" in x.dtype.name
 
@@ -97,7 +105,7 @@ def finite_differences(program, feed, seeds, name):
     return np.array([weighted_sum(step) - weighted_sum(-step) for step in steps]) / (2 * STEP)
 
 
-def check_gradients(device, case, forms=None, by=None):
+def check_gradients(device, case, forms=None, by=None, with_reference=True):
     """Compares the gradients of a Node's or a Model's float64 inputs with finite differences.
 
     Those come from forward runs on the CPU, which the tests of the operators check.
@@ -109,8 +117,9 @@ def check_gradients(device, case, forms=None, by=None):
     by = by or [name for name, x in feed.items() if x.dtype == np.float64]
     wanted = {name: finite_differences(oracle._program, feed, seeds, name) for name in by}
     assert all(np.isfinite(slopes).all() for slopes in wanted.values())
-    # The reference device differentiates the graph as it was lowered, and others after their passes.
-    runs = [(device, form) for form in forms or case.forms()] + [("reference", "dynamic")]
+    # The reference device differentiates the graph as it is lowered; others, after their passes.
+    runs = [(device, form) for form in forms or case.forms()]
+    runs += [("reference", "dynamic")] * with_reference
     for where, form in runs:
         model, feed = case.build(form)
         program = tenon.InferenceSession(model, device=where, threads=1)._program

@@ -1,4 +1,4 @@
-"""ONNX's Gradient operator, and its optimizers past their first update, against formulas in NumPy."""
+"""ONNX's Gradient operator against formulas, and its optimizers past their first update."""
 
 import numpy as np
 import pytest

@@ -8,14 +8,22 @@
 /* The functions share one signature, and most need only part of it. */
 #define UNUSED __attribute__((unused))
 
+/* At 0 the two sides meet, and the gradient is the replacement's, as in PyTorch. */
 static tn_value replace_negatives(tn_builder *b, tn_value x, tn_value replacement)
 {
-    return tn_select(b, tn_binary_scalar(b, TN_LESS, x, 0), replacement, x);
+    return tn_select(b, tn_binary_scalar(b, TN_LESS_EQUAL, x, 0), replacement, x);
+}
+
+/* For a replacement to be computed from. It keeps the side that is not chosen finite, as its gradient needs.
+ */
+static tn_value negative_part(tn_builder *b, tn_value x)
+{
+    return tn_extreme(b, TN_MIN, tn_real(b, x->dtype, 0), x, TN_TIES_GO_TO_SECOND);
 }
 
 static tn_value relu(tn_builder *b, tn_value x, UNUSED double alpha, UNUSED double beta)
 {
-    return tn_binary_scalar(b, TN_MAX, x, 0);
+    return tn_bound(b, TN_MAX, x, 0);
 }
 
 static tn_value sigmoid(tn_builder *b, tn_value x, UNUSED double alpha, UNUSED double beta)
@@ -58,10 +66,9 @@ static tn_value hard_swish(tn_builder *b, tn_value x, UNUSED double alpha, UNUSE
     return tn_binary(b, TN_MUL, x, hard_sigmoid(b, x, 1.0 / 6, 0.5));
 }
 
-/* The minimum keeps the branch that is not chosen finite, which its gradient needs. */
 static tn_value elu(tn_builder *b, tn_value x, double alpha, UNUSED double beta)
 {
-    tn_value decay = tn_unary(b, TN_EXPM1, tn_binary_scalar(b, TN_MIN, x, 0));
+    tn_value decay = tn_unary(b, TN_EXPM1, negative_part(b, x));
     return replace_negatives(b, x, tn_binary_scalar(b, TN_MUL, decay, alpha));
 }
 
@@ -72,7 +79,7 @@ static tn_value selu(tn_builder *b, tn_value x, double alpha, double gamma)
 
 static tn_value celu(tn_builder *b, tn_value x, double alpha, UNUSED double beta)
 {
-    tn_value scaled = tn_binary_scalar(b, TN_DIV, tn_binary_scalar(b, TN_MIN, x, 0), alpha);
+    tn_value scaled = tn_binary_scalar(b, TN_DIV, negative_part(b, x), alpha);
     return replace_negatives(b, x, tn_binary_scalar(b, TN_MUL, tn_unary(b, TN_EXPM1, scaled), alpha));
 }
 
@@ -81,7 +88,8 @@ static tn_value softsign(tn_builder *b, tn_value x, UNUSED double alpha, UNUSED 
     return tn_binary(b, TN_DIV, x, tn_binary_scalar(b, TN_ADD, tn_unary(b, TN_ABS, x), 1));
 }
 
-/* log(1 + exp(x)) as max(x, 0) + log(1 + exp(-|x|)), which cannot overflow. */
+/* log(1 + exp(x)) as max(x, 0) + log(1 + exp(-|x|)), which cannot overflow. At 0 the maximum's tie gives the
+ * slope of 1/2. */
 static tn_value softplus(tn_builder *b, tn_value x, UNUSED double alpha, UNUSED double beta)
 {
     tn_value small = tn_unary(b, TN_EXP, tn_unary(b, TN_NEG, tn_unary(b, TN_ABS, x)));

@@ -129,13 +129,14 @@ static tn_value clip_bound(tn_builder *b, const tn_operation *op, const char *na
     return attribute ? tn_real(b, tn_input(b, op, 0)->dtype, attribute->floats[0]) : NULL;
 }
 
+/* An x that is at a bound keeps its gradient, as in PyTorch's clamp. */
 static void lower_clip(tn_builder *b, const tn_operation *op)
 {
     tn_value x = tn_typed_input(b, op, 0, TN_ON_NUMBERS);
     tn_value low = clip_bound(b, op, "min", 1), high = clip_bound(b, op, "max", 2);
     if (low)
-        x = tn_binary(b, TN_MAX, x, low);
-    tn_set_output(op, 0, high ? tn_binary(b, TN_MIN, x, high) : x);
+        x = tn_extreme(b, TN_MAX, x, low, TN_TIES_GO_TO_FIRST);
+    tn_set_output(op, 0, high ? tn_extreme(b, TN_MIN, x, high, TN_TIES_GO_TO_FIRST) : x);
 }
 
 static void lower_where(tn_builder *b, const tn_operation *op)

@@ -1,41 +1,30 @@
 /* Short formulas that several families of operators use. */
 #include "onnx/ops/ops.h"
 
-tn_value tn_keep_where(tn_builder *b, tn_value condition, tn_value x, double fill)
-{
-    return tn_select(b, condition, x, tn_real(b, x->dtype, fill));
-}
-
 tn_value tn_reciprocal(tn_builder *b, tn_value x)
 {
     return tn_binary(b, TN_DIV, tn_real(b, x->dtype, 1), x);
 }
 
-tn_value tn_complement(tn_builder *b, tn_value x)
+tn_value tn_bound(tn_builder *b, tn_function extreme, tn_value x, double bound)
 {
-    return tn_binary(b, TN_SUB, tn_real(b, x->dtype, 1), x);
+    return tn_extreme(b, extreme, x, tn_real(b, x->dtype, bound), TN_TIES_GO_TO_SECOND);
 }
 
 tn_value tn_clamp(tn_builder *b, tn_value x, double low, double high)
 {
-    return tn_binary_scalar(b, TN_MIN, tn_binary_scalar(b, TN_MAX, x, low), high);
+    return tn_bound(b, TN_MIN, tn_bound(b, TN_MAX, x, low), high);
 }
 
 tn_value tn_norm(tn_builder *b, tn_value x, tn_axes axes, int64_t p)
 {
-    if (p == 2)
-        return tn_unary(b, TN_SQRT, tn_reduce(b, TN_ADD, tn_binary(b, TN_MUL, x, x), axes));
-    tn_value magnitude = tn_unary(b, TN_ABS, x);
     if (p == 1)
-        return tn_reduce(b, TN_ADD, magnitude, axes);
-    tn_value total = tn_reduce(b, TN_ADD, tn_binary_scalar(b, TN_POW, magnitude, (double)p), axes);
-    return tn_binary_scalar(b, TN_POW, total, 1 / (double)p);
-}
-
-tn_value tn_attains(tn_builder *b, tn_value x, tn_value extreme)
-{
-    tn_value equal = tn_binary(b, TN_EQUAL, x, extreme);
-    return tn_is_float(x->dtype) ? tn_binary(b, TN_OR, equal, tn_unary(b, TN_IS_NAN, x)) : equal;
+        return tn_reduce(b, TN_ADD, tn_unary(b, TN_ABS, x), axes);
+    tn_value powers =
+        p == 2 ? tn_binary(b, TN_MUL, x, x) : tn_binary_scalar(b, TN_POW, tn_unary(b, TN_ABS, x), (double)p);
+    /* The bound changes no value. It stops the root's infinite slope at 0, where the gradient is to be 0. */
+    tn_value total = tn_bound(b, TN_MAX, tn_reduce(b, TN_ADD, powers, axes), 0);
+    return p == 2 ? tn_unary(b, TN_SQRT, total) : tn_binary_scalar(b, TN_POW, total, 1 / (double)p);
 }
 
 tn_value tn_reverse(tn_builder *b, tn_value x, int axis)

@@ -27,6 +27,7 @@ static tn_builder *builder_for(const function *f)
     tn_builder *inner = tn_builder_create(f->outer->arena, f->outer->sizes);
     inner->origin = f->outer->origin;
     inner->random_key = f->outer->random_key;
+    inner->evaluates = f->outer->evaluates;
     inner->mismatch_status = f->outer->mismatch_status;
     inner->guard_input = guard_argument;
     inner->closure = (void *)f;

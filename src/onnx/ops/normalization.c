@@ -163,7 +163,9 @@ static void lower_lp_normalization(tn_builder *b, const tn_operation *op)
     int64_t p = tn_checked_range(b, tn_attribute_int(b, op, "p", 2), 1, 2, "p");
     tn_value norm = tn_norm(b, x, TN_AXIS(tn_attribute_axis(b, op, -1, x->rank)), p);
     tn_value has_length = tn_unary(b, TN_NOT, tn_binary_scalar(b, TN_EQUAL, norm, 0));
-    tn_value y = tn_keep_where(b, has_length, tn_binary(b, TN_DIV, x, norm), 0);
+    /* A quotient by 0 would make the gradient NaN, although it is not chosen. */
+    tn_value divisor = tn_keep_where(b, has_length, norm, 1);
+    tn_value y = tn_keep_where(b, has_length, tn_binary(b, TN_DIV, x, divisor), 0);
     tn_set_output(op, 0, tn_cast(b, y, input->dtype));
 }
 

@@ -107,21 +107,14 @@ void tn_require_elements_up_to(tn_builder *b, tn_value x, tn_size most, const ch
 
 /* ---- Formulas that several families use ---- */
 
-/* select(condition, x, fill), with a constant of x's type. */
-tn_value tn_keep_where(tn_builder *b, tn_value condition, tn_value x, double fill);
-
-/* 1 / x and 1 - x. */
 tn_value tn_reciprocal(tn_builder *b, tn_value x);
-tn_value tn_complement(tn_builder *b, tn_value x);
 
-/* min(max(x, low), high). */
+/* A min or a max with a constant; and min(max(x, low), high). An x that is at a bound gets no gradient. */
+tn_value tn_bound(tn_builder *b, tn_function extreme, tn_value x, double bound);
 tn_value tn_clamp(tn_builder *b, tn_value x, double low, double high);
 
 /* The p-norm over `axes`, for a float x. */
 tn_value tn_norm(tn_builder *b, tn_value x, tn_axes axes, int64_t p);
-
-/* Whether each element equals `extreme`, a maximum or minimum over it. If that is NaN, each NaN does. */
-tn_value tn_attains(tn_builder *b, tn_value x, tn_value extreme);
 
 tn_value tn_reverse(tn_builder *b, tn_value x, int axis);
 

@@ -16,10 +16,11 @@ typedef enum reduction {
     LOG_SUM_EXP
 } reduction;
 
-/* Subtracts the maximum so that exp cannot overflow, unless that is infinite and would give NaN. */
+/* Subtracts the maximum so that exp cannot overflow, unless that is infinite and would give NaN. It cancels
+ * out, so it has no gradient. */
 static tn_value log_sum_exp(tn_builder *b, tn_value x, tn_axes axes)
 {
-    tn_value peak = tn_reduce(b, TN_MAX, x, axes);
+    tn_value peak = tn_unary(b, TN_DETACH, tn_reduce(b, TN_MAX, x, axes));
     peak = tn_keep_where(b, tn_binary_scalar(b, TN_LESS, tn_unary(b, TN_ABS, peak), INFINITY), peak, 0);
     tn_value total = tn_reduce(b, TN_ADD, tn_unary(b, TN_EXP, tn_binary(b, TN_SUB, x, peak)), axes);
     return tn_binary(b, TN_ADD, tn_unary(b, TN_LOG, total), peak);

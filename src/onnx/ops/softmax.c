@@ -21,17 +21,11 @@ static void lower_softmax(tn_builder *b, const tn_operation *op)
 /* With y the forward output: dx = y · (dy - Σ y · dy), or for the logarithm, dx = dy - exp(y) · Σ dy. */
 static void lower_softmax_gradient(tn_builder *b, const tn_operation *op)
 {
-    tn_value output = tn_typed_input(b, op, 1, TN_ON_FLOATS), y = tn_widen(b, output), dx;
+    tn_value output = tn_typed_input(b, op, 1, TN_ON_FLOATS), y = tn_widen(b, output);
     tn_value dy = tn_widen(b, tn_checked_shape(b, tn_typed_input(b, op, 0, TN_ON_FLOATS), tn_shape_of(y),
                                                "the gradient must have the shape of the forward output"));
     tn_axes axes = row_axes(b, op, y);
-    if (op->variant & LOGARITHM) {
-        tn_value total = tn_reduce(b, TN_ADD, dy, axes);
-        dx = tn_binary(b, TN_SUB, dy, tn_binary(b, TN_MUL, tn_unary(b, TN_EXP, y), total));
-    } else {
-        tn_value expected = tn_reduce(b, TN_ADD, tn_binary(b, TN_MUL, y, dy), axes);
-        dx = tn_binary(b, TN_MUL, y, tn_binary(b, TN_SUB, dy, expected));
-    }
+    tn_value dx = (op->variant & LOGARITHM ? tn_log_softmax_gradient : tn_softmax_gradient)(b, y, dy, axes);
     tn_set_output(op, 0, tn_cast(b, dx, output->dtype));
 }
 

@@ -214,17 +214,15 @@ static tn_value offsets_of_maxima(tn_builder *b, const geometry *g, tn_value x, 
     return tn_keep_where(b, inside, tn_binary(b, TN_ADD, plane_starts, offsets), -1);
 }
 
-/* A window's gradient goes to its first maximum, the one that the second output names. */
-static tn_value window_maxima(tn_builder *b, const geometry *g, tn_value windows)
+/* A window's gradient goes to its first maximum, the one that MaxPool's second output names. */
+static tn_value first_maxima(tn_builder *b, tn_value windows, tn_axes axes)
 {
-    tn_axes axes = kernel_axes(g, windows);
     tn_value maxima = tn_reduce(b, TN_MAX, windows, axes);
-    if (maxima->primitive == TN_REDUCE && maxima != windows) {
-        tn_node sketch = *maxima;
-        sketch.attributes.reduce.first_wins = true;
-        maxima = tn_remake(b, &sketch, maxima->inputs);
-    }
-    return tn_squeeze(b, maxima, axes);
+    if (maxima->primitive != TN_REDUCE || maxima == windows)
+        return maxima;
+    tn_node sketch = *maxima;
+    sketch.attributes.reduce.first_wins = true;
+    return tn_remake(b, &sketch, maxima->inputs);
 }
 
 static void lower_max_pool(tn_builder *b, const tn_operation *op)
@@ -232,7 +230,8 @@ static void lower_max_pool(tn_builder *b, const tn_operation *op)
     tn_value x = spatial_input(b, op, TN_ON_NUMBERS);
     geometry g = pool_geometry(b, op, x);
     tn_value windows = windows_of(b, &g, x, tn_scalar_constant(b, x->dtype, tn_scalar_lowest(x->dtype)));
-    tn_set_output(op, 0, window_maxima(b, &g, windows));
+    tn_axes axes = kernel_axes(&g, windows);
+    tn_set_output(op, 0, tn_squeeze(b, first_maxima(b, windows, axes), axes));
     bool column_major =
         tn_checked_range(b, tn_attribute_int(b, op, "storage_order", 0), 0, 1, "storage_order");
     if (tn_wants_output(op, 1))
@@ -291,7 +290,7 @@ static void lower_global_pool(tn_builder *b, const tn_operation *op)
     tn_value x = tn_checked_rank(b, tn_typed_input(b, op, 0, TN_ON_FLOATS), 2, TN_MAX_RANK, "the input");
     tn_axes axes = tn_axes_between(2, x->rank);
     tn_value y = op->variant == AVERAGE   ? tn_mean(b, x, axes)
-                 : op->variant == MAXIMUM ? tn_reduce(b, TN_MAX, x, axes)
+                 : op->variant == MAXIMUM ? first_maxima(b, x, axes)
                                           : tn_norm(b, tn_widen(b, x), axes, norm_order(b, op));
     tn_set_output(op, 0, tn_cast(b, y, x->dtype));
 }

@@ -7,8 +7,12 @@
 
 #include "cli.h"
 
-enum { RUN = 1, VERIFY = 2, BENCH = 4, INSPECT = 8, DEVICES = 16 };
-enum { WITH_MODEL = RUN | VERIFY | BENCH | INSPECT, ALL = WITH_MODEL | DEVICES };
+enum { RUN = 1, VERIFY = 2, BENCH = 4, INSPECT = 8, TRAIN = 16, DEVICES = 32 };
+enum {
+    WITH_INPUTS = RUN | VERIFY | BENCH | INSPECT,
+    WITH_MODEL = WITH_INPUTS | TRAIN,
+    ALL = WITH_MODEL | DEVICES
+};
 
 typedef struct command {
     const char *name;
@@ -25,6 +29,13 @@ static const command commands[] = {
      "with 1.\n\n"},
     {"bench", BENCH, cli_bench, "Time a model, and measure its memory", ""},
     {"inspect", INSPECT, cli_inspect, "Show a model's inputs, outputs and weights, or how it compiles", ""},
+    {"train", TRAIN, cli_train, "Train a model on arrays",
+     "MODEL is an ONNX file, a folder with model.onnx, or a checkpoint to go on from. A checkpoint's\n"
+     "settings hold unless they are given again, and its steps count towards --epochs and --steps.\n"
+     "NAME=FILE feeds an input from a .npy or .pb file with one example in each row. A PATTERN has\n"
+     "* ? and [...], and its option may repeat. Ctrl-C saves a checkpoint.\n\n"
+     "  tenon train model.onnx x=images.npy labels=digits.npy --criterion cross_entropy \\\n"
+     "      --epochs 3 --export trained.onnx\n\n"},
     {"devices", DEVICES, cli_devices, "List the devices, and say why a GPU cannot be used",
      "With --device, checks that device alone, and fails if it cannot be used.\n\n"},
 };
@@ -44,6 +55,42 @@ typedef enum flag_id {
     PROFILE,
     TRACE,
     STAGE,
+    LOSS,
+    CRITERION,
+    TARGET,
+    TRAINED,
+    FREEZE,
+    LIST,
+    BATCH_SIZE,
+    EPOCHS,
+    STEPS,
+    NO_SHUFFLE,
+    TRAINING_SEED,
+    OPTIMIZER,
+    LEARNING_RATE,
+    WEIGHT_DECAY,
+    NO_DECAY,
+    BETA1,
+    BETA2,
+    EPSILON,
+    MOMENTUM,
+    DAMPENING,
+    NESTEROV,
+    SCHEDULE,
+    WARMUP_STEPS,
+    TOTAL_STEPS,
+    CLIP_NORM,
+    ACCUMULATE,
+    LOSS_SCALE,
+    LOSS_SCALE_STEPS,
+    RECOMPUTE,
+    EVALUATE,
+    EVALUATE_EVERY,
+    CHECKPOINT,
+    CHECKPOINT_EVERY,
+    RESUME,
+    EXPORT,
+    EXTERNAL_DATA,
     DEVICE,
     THREADS,
     PRECISION,
@@ -57,9 +104,10 @@ static const struct {
     const char *name, *value; /* `value` is NULL for a flag that takes none */
     unsigned commands;
     const char *help;
+    const char *option; /* of the trainer, if the flag only sets that */
 } flags[] = {
-    [DIM] = {"--dim", "NAME=SIZE", WITH_MODEL, "size a dynamic axis (INPUT:INDEX if unnamed); may repeat"},
-    [SEED] = {"--seed", "N", WITH_MODEL, "seed for generated inputs (default: 0)"},
+    [DIM] = {"--dim", "NAME=SIZE", WITH_INPUTS, "size a dynamic axis (INPUT:INDEX if unnamed); may repeat"},
+    [SEED] = {"--seed", "N", WITH_INPUTS, "seed for generated inputs (default: 0)"},
     [OUTPUT] = {"--output", "NAME", RUN | VERIFY | BENCH, "compute this output only; may repeat"},
     [SAVE] = {"--save", "FOLDER", RUN, "write each output there as NAME.npy (bfloat16: NAME.pb)"},
     [RUNS] = {"--runs", "N", BENCH, "timed runs (default: about two seconds' worth, at least 5)"},
@@ -67,6 +115,47 @@ static const struct {
     [TRACE] = {"--trace", "FILE", BENCH, "write one run's kernels as a trace that Perfetto opens"},
     [STAGE] = {"--stage", "STAGE", INSPECT,
                "lower, simplify, recognise, arrange, decompose, plan or kernels"},
+    [LOSS] = {"--loss", "OUTPUT", TRAIN, "the output to train on (default: loss, or the only one)", "loss"},
+    [CRITERION] = {"--criterion", "NAME", TRAIN,
+                   "cross_entropy, mse, l1 or bce, if that output is a prediction", "criterion"},
+    [TARGET] = {"--target", "INPUT", TRAIN, "what the criterion compares with (default: labels)", "target"},
+    [TRAINED] = {"--train", "PATTERN", TRAIN, "train only the weights that match", "train"},
+    [FREEZE] = {"--freeze", "PATTERN", TRAIN, "do not train these", "freeze"},
+    [LIST] = {"--list", NULL, TRAIN, "only list what is trained, and why the rest is not"},
+    [BATCH_SIZE] = {"--batch-size", "N", TRAIN, "rows in a batch (default: what the model fixes, or 32)"},
+    [EPOCHS] = {"--epochs", "N", TRAIN, "stop after this many passes over the data (default: 1)"},
+    [STEPS] = {"--steps", "N", TRAIN, "stop after this many updates"},
+    [NO_SHUFFLE] = {"--no-shuffle", NULL, TRAIN, "take the rows in order"},
+    [TRAINING_SEED] = {"--seed", "N", TRAIN, "seed for shuffling and dropout (default: 0)", "seed"},
+    [OPTIMIZER] = {"--optimizer", "NAME", TRAIN, "adamw (default) or sgd", "optimizer"},
+    [LEARNING_RATE] = {"--lr", "X", TRAIN, "learning rate (default: 0.001)", "learning_rate"},
+    [WEIGHT_DECAY] = {"--weight-decay", "X", TRAIN, "weight decay (default: adamw 0.01, sgd 0)",
+                      "weight_decay"},
+    [NO_DECAY] = {"--no-decay", "PATTERN", TRAIN, "spare these weights the decay", "no_decay"},
+    [BETA1] = {"--beta1", "X", TRAIN, "for adamw (default: 0.9)", "beta1"},
+    [BETA2] = {"--beta2", "X", TRAIN, "for adamw (default: 0.999)", "beta2"},
+    [EPSILON] = {"--epsilon", "X", TRAIN, "for adamw (default: 1e-8)", "epsilon"},
+    [MOMENTUM] = {"--momentum", "X", TRAIN, "for sgd (default: 0)", "momentum"},
+    [DAMPENING] = {"--dampening", "X", TRAIN, "for sgd (default: 0)", "dampening"},
+    [NESTEROV] = {"--nesterov", NULL, TRAIN, "for sgd: Nesterov's momentum", "nesterov"},
+    [SCHEDULE] = {"--schedule", "NAME", TRAIN, "constant (default), linear or cosine", "schedule"},
+    [WARMUP_STEPS] = {"--warmup-steps", "N", TRAIN, "first raise the rate from 0", "warmup_steps"},
+    [TOTAL_STEPS] = {"--total-steps", "N", TRAIN, "where the schedule reaches 0 (default: the last step)",
+                     "total_steps"},
+    [CLIP_NORM] = {"--clip-norm", "X", TRAIN, "scale the gradient down to this norm", "clip_norm"},
+    [ACCUMULATE] = {"--accumulate", "N", TRAIN, "batches in a step (default: 1)", "accumulate"},
+    [LOSS_SCALE] = {"--loss-scale", "X", TRAIN, "the first loss scale with fp16 (default: 65536)",
+                    "loss_scale"},
+    [LOSS_SCALE_STEPS] = {"--loss-scale-steps", "N", TRAIN,
+                          "double it after this many good steps (default: 2000)", "loss_scale_steps"},
+    [RECOMPUTE] = {"--recompute", "WHAT", TRAIN, "cheap (default), or blocks to save memory", "recompute"},
+    [EVALUATE] = {"--evaluate", "NAME=FILE", TRAIN, "data to measure the loss on; repeat for each input"},
+    [EVALUATE_EVERY] = {"--evaluate-every", "N", TRAIN, "in steps (default: after each epoch)"},
+    [CHECKPOINT] = {"--checkpoint", "FILE", TRAIN, "save the model and the optimizer's state at the end"},
+    [CHECKPOINT_EVERY] = {"--checkpoint-every", "N", TRAIN, "and every this many steps"},
+    [RESUME] = {"--resume", NULL, TRAIN, "if that checkpoint exists, take it in place of MODEL"},
+    [EXPORT] = {"--export", "FILE", TRAIN, "write the trained model, for any runtime"},
+    [EXTERNAL_DATA] = {"--external-data", NULL, TRAIN, "put tensors in a second file (default: past 2 GB)"},
     [DEVICE] = {"--device", "NAME", ALL, "auto (default), cpu, cuda, cuda:N or reference"},
     [THREADS] = {"--threads", "N", ALL, "CPU threads (default: the cores available)"},
     [PRECISION] = {"--precision", "NAME", WITH_MODEL,
@@ -80,13 +169,14 @@ static const struct {
 
 static void show_overview(void)
 {
-    puts("Tenon compiles and runs ONNX models.\n\nUsage: tenon COMMAND [ARGUMENTS]\n\nCommands:");
+    puts("Tenon compiles, runs and trains ONNX models.\n\nUsage: tenon COMMAND [ARGUMENTS]\n\nCommands:");
     for (size_t i = 0; i < CLI_COUNT_OF(commands); i++)
         printf("  %-9s %s\n", commands[i].name, commands[i].summary);
     puts("\nExamples:\n"
          "  tenon run model.onnx --dim seq=128\n"
          "  tenon run model.onnx pixel_values=cat.npy --save results\n"
-         "  tenon verify model.onnx --device cuda --json\n\n"
+         "  tenon verify model.onnx --device cuda --json\n"
+         "  tenon train model.onnx x=x.npy labels=y.npy --criterion mse --export trained.onnx\n\n"
          "`tenon COMMAND --help` lists a command's options, and `tenon --version` prints the version.");
 }
 
@@ -94,10 +184,11 @@ static void show_help(const command *chosen)
 {
     bool with_model = chosen->bit & WITH_MODEL;
     printf("%s.\n\nUsage: tenon %s%s [OPTIONS]\n\n%s%sOptions:\n", chosen->summary, chosen->name,
-           with_model ? " MODEL [NAME=FILE...]" : "", with_model ? inputs_help : "", chosen->details);
+           with_model ? " MODEL [NAME=FILE...]" : "", chosen->bit & WITH_INPUTS ? inputs_help : "",
+           chosen->details);
     for (size_t i = 0; i < CLI_COUNT_OF(flags); i++) {
         if (flags[i].commands & chosen->bit)
-            printf("  %-18s %s\n", cli_format("%s %s", flags[i].name, flags[i].value ? flags[i].value : ""),
+            printf("  %-20s %s\n", cli_format("%s %s", flags[i].name, flags[i].value ? flags[i].value : ""),
                    flags[i].help);
     }
 }
@@ -119,10 +210,10 @@ static const command *find_command(const char *name)
         if (strcmp(commands[i].name, name) == 0)
             return &commands[i];
     }
-    cli_fail(
-        TENON_INVALID_ARGUMENT,
-        "\"%s\" is not a command; start with run, verify, bench, inspect or devices, or see `tenon --help`",
-        name);
+    cli_fail(TENON_INVALID_ARGUMENT,
+             "\"%s\" is not a command; start with run, verify, bench, inspect, train or devices, or see "
+             "`tenon --help`",
+             name);
 }
 
 /* `word` is --name or --name=value. */
@@ -136,6 +227,27 @@ static flag_id find_flag(const command *chosen, const char *word)
     }
     cli_fail(TENON_INVALID_ARGUMENT, "%s has no option %.*s; see `tenon %s --help`", chosen->name,
              (int)length, word, chosen->name);
+}
+
+static void set_train_flag(cli_train_flags *train, flag_id flag, const char *value)
+{
+    const char *name = flags[flag].name;
+    switch (flag) {
+    case LIST: train->list = true; break;
+    case BATCH_SIZE: train->batch_size = cli_parse_number(value, 1, name); break;
+    case EPOCHS: train->epochs = cli_parse_number(value, 1, name); break;
+    case STEPS: train->steps = cli_parse_number(value, 1, name); break;
+    case NO_SHUFFLE: train->no_shuffle = true; break;
+    case EVALUATE: train->evaluation_files.items[train->evaluation_files.count++] = value; break;
+    case EVALUATE_EVERY: train->evaluate_every = cli_parse_number(value, 1, name); break;
+    case CHECKPOINT: train->checkpoint = value; break;
+    case CHECKPOINT_EVERY: train->checkpoint_every = cli_parse_number(value, 1, name); break;
+    case RESUME: train->resume = true; break;
+    case EXPORT: train->export = value; break;
+    case EXTERNAL_DATA: train->external_data = true; break;
+    default:
+        train->options[train->option_count++] = (tenon_option){flags[flag].option, value ? value : "true"};
+    }
 }
 
 static void set_flag(cli_arguments *arguments, flag_id flag, const char *value)
@@ -156,6 +268,7 @@ static void set_flag(cli_arguments *arguments, flag_id flag, const char *value)
     case DISABLE: arguments->disable = value; break;
     case JSON:
     case HELP: break; /* seen before anything else, so that they also apply to a faulty command line */
+    default: set_train_flag(&arguments->train, flag, value);
     }
 }
 
@@ -222,6 +335,8 @@ cli_arguments cli_parse_arguments(int count, char **words)
     arguments.input_files.items = CLI_NEW(const char *, (size_t)count);
     arguments.dims.items = CLI_NEW(const char *, (size_t)count);
     arguments.outputs.items = CLI_NEW(const char *, (size_t)count);
+    arguments.train.options = CLI_NEW(tenon_option, (size_t)count);
+    arguments.train.evaluation_files.items = CLI_NEW(const char *, (size_t)count);
     bool flags_ended = false;
     for (char **word = words + 2; *word; word++) {
         if (flags_ended || **word != '-')

@@ -1,4 +1,4 @@
-/* What the files of the `tenon` command share. The command uses the library only through its public header.
+/* What the files of the `tenon` command share. The command uses the library only through its public API.
  *
  * It is a short-lived program, so a failure ends it on the spot, and its own memory lasts until it ends. */
 #ifndef TN_CLI_H
@@ -21,6 +21,16 @@ typedef struct cli_words {
     size_t count;
 } cli_words;
 
+/* What `tenon train` alone takes. A count is 0, and a path NULL, if it is not given. */
+typedef struct cli_train_flags {
+    tenon_option *options; /* the trainer's own */
+    size_t option_count;
+    cli_words evaluation_files; /* NAME=FILE */
+    const char *checkpoint, *export;
+    int64_t batch_size, epochs, steps, evaluate_every, checkpoint_every;
+    bool list, no_shuffle, resume, external_data;
+} cli_train_flags;
+
 typedef struct cli_arguments {
     int (*command)(const struct cli_arguments *arguments); /* NULL once help or the version is shown */
     const char *model;                                     /* a file, or a folder with model.onnx */
@@ -30,6 +40,7 @@ typedef struct cli_arguments {
     const char *device, *threads, *precision, *disable, *save, *stage, *trace; /* NULL if not given */
     int64_t seed, runs;
     bool strict, profile;
+    cli_train_flags train;
 } cli_arguments;
 
 cli_arguments cli_parse_arguments(int count, char **words);
@@ -43,6 +54,7 @@ int cli_run(const cli_arguments *arguments);
 int cli_verify(const cli_arguments *arguments);
 int cli_bench(const cli_arguments *arguments);
 int cli_inspect(const cli_arguments *arguments);
+int cli_train(const cli_arguments *arguments);
 int cli_devices(const cli_arguments *arguments);
 
 /* ---- memory.c ---- */
@@ -66,6 +78,9 @@ void cli_report_end(void);
 CLI_PRINTF(1) void cli_say(const char *format, ...);
 CLI_PRINTF(1) void cli_note(const char *format, ...);
 CLI_PRINTF(2) _Noreturn void cli_fail(tenon_status status, const char *format, ...);
+
+/* Sends on what has been said, for somebody who follows a long command through a pipe. */
+void cli_flush(void);
 
 /* Prints text of many lines, escaped likewise. */
 void cli_say_lines(const char *text);

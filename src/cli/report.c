@@ -112,6 +112,11 @@ void cli_say_lines(const char *text)
         put_escaped(stdout, text, "\n\t");
 }
 
+void cli_flush(void)
+{
+    fflush(stdout);
+}
+
 void cli_note(const char *format, ...)
 {
     fflush(stdout);
@@ -187,12 +192,16 @@ void cli_json_bool(const char *key, bool value)
 
 void cli_json_integer(const char *key, int64_t value)
 {
-    cli_json_word(key, cli_format("%" PRId64, value));
+    if (begin_value(key))
+        fprintf(json.stream, "%" PRId64, value);
 }
 
 void cli_json_real(const char *key, double value)
 {
-    cli_json_word(key, isfinite(value) ? cli_format("%.9g", value) : "null");
+    if (!isfinite(value))
+        cli_json_word(key, "null");
+    else if (begin_value(key))
+        fprintf(json.stream, "%.9g", value);
 }
 
 void cli_json_open_file(const char *path)

@@ -4,6 +4,9 @@ session = tenon.InferenceSession("model.onnx")
 (logits,) = session.run(["logits"], {"input_ids": ids})
 """
 
+import importlib
+from typing import Any
+
 from tenon import _core
 from tenon._compatibility import (
     ExecutionMode,
@@ -67,3 +70,10 @@ __all__ = [
     "set_default_logger_severity",
     "set_default_logger_verbosity",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing PyTorch takes seconds, and most callers do not have it.
+    if name == "torch":
+        return importlib.import_module("tenon.torch")
+    raise AttributeError(f"module 'tenon' has no attribute {name!r}")

@@ -37,8 +37,10 @@ def check(title, name, got, wanted, bound):
         sys.exit(f"{title}: the result of {name} is wrong: over {bound:.1e} from the right one.")
 
 
-def print_row(title, seconds, describe):
+def print_row(title, seconds, describe, with_eager=False):
     """`seconds` has eager PyTorch's, torch.compile's and Tenon's, or None for each not measured."""
     cells = ["" if each is None else describe(each) for each in seconds]
     ratio = f"{seconds[2] / seconds[1]:.2f}" if seconds[1] else ""
+    if with_eager:
+        ratio += f" | {seconds[2] / seconds[0]:.2f}"
     print(f"| {title} | {' | '.join(cells)} | {ratio} |", flush=True)

@@ -41,6 +41,18 @@ def test_the_headline_table_has_every_row(tmp_path):
     assert kinds == ["Work", *["Softmax"] * 6, *["Loss"] * 3, *["Llama"] * 5]
 
 
+@pytest.mark.slow
+def test_the_training_table_has_every_row(tmp_path):
+    command = [sys.executable, zoo.ROOT / "bench" / "training.py", "loss", "minilm", "--small"]
+    output = subprocess.check_output(
+        [*command, "--turns=1", f"--folder={tmp_path}"],
+        text=True,
+        env=os.environ | {"TORCH_COMPILE_DISABLE": "1"},
+    )
+    kinds = [line.split()[1] for line in output.splitlines() if line.startswith("| ")]
+    assert kinds == ["Work", *["Loss"] * 3, *["MiniLM"] * 4]
+
+
 def test_names_a_missing_model(tmp_path):
     command = [*SCRIPT, "bert", f"--models={tmp_path}"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -44,9 +44,11 @@ static int count_column_axes(tn_builder *b, tn_value base, const int *follows, c
 static tn_value checked_coordinate(tn_builder *b, tn_value index, const tn_shape *shape, tn_size limit,
                                    bool wraps)
 {
-    tn_view first = tn_identity_view(b, index);
+    /* An axis that is dropped may be empty, so a broadcast is cut short rather than read. */
+    bool is_view = index->primitive == TN_VIEW;
+    tn_view first = is_view ? tn_view_of(index) : tn_identity_view(b, index);
     first.shape = *shape;
-    index = tn_apply_view(b, index, &first);
+    index = tn_apply_view(b, is_view ? index->inputs[0] : index, &first);
     return tn_gather(b, tn_iota(b, limit), (int[]){TN_INDEXED}, &index, shape, wraps);
 }
 

@@ -440,12 +440,6 @@ static void many_threads_share_a_program_and_its_variants(void **state)
     tenon_program_free(program);
 }
 
-#define ON(device, test)                                   \
-    {                                                      \
-#test " on " device, test, .initial_state = device \
-    }
-#define ON_BOTH(test) ON("cpu", test), ON("reference", test)
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {

@@ -9,4 +9,11 @@
 
 #include <cmocka.h>
 
+/* Entries for a test whose state is the name of a device. */
+#define ON(device, test)                                   \
+    {                                                      \
+#test " on " device, test, .initial_state = device \
+    }
+#define ON_BOTH(test) ON("cpu", test), ON("reference", test)
+
 #endif

@@ -1,6 +1,7 @@
 """What the tests of gradients share: small models, and the comparison with finite differences."""
 
 import numpy as np
+import onnx
 from onnx import helper, numpy_helper
 
 import tenon
@@ -58,18 +59,14 @@ class Model:
 
 
 def compile_program(model, device, **options):
-    """With the options of tenon_compile()."""
-    session = tenon.InferenceSession(model, device=device)
+    """With the options of tenon_compile(). The device is a name, or one that is open."""
     pairs = tuple((key.encode(), value.encode()) for key, value in options.items())
-    return _core.compile(session._model, _core.open_device(device, "2"), pairs)
+    opened = _core.open_device(device, "2") if isinstance(device, str) else device
+    return _core.compile(_core.load_model_bytes(model, b"."), opened, pairs)
 
 
 def is_float(x):
     return "float" in x.dtype.name
-
-
-def output_names(session):
-    return [output.name for output in session.get_outputs()]
 
 
 def seeds_for(names, outputs):
@@ -105,27 +102,69 @@ def finite_differences(program, feed, seeds, name):
     return np.array([weighted_sum(step) - weighted_sum(-step) for step in steps]) / (2 * STEP)
 
 
-def check_gradients(device, case, forms=None, by=None, with_reference=True):
-    """Compares the gradients of a Node's or a Model's float64 inputs with finite differences.
+def with_gradient_node(model, feed, seeds, by):
+    """The model with other outputs: the gradients of Σ seed · output, by ONNX's Gradient."""
+    model = onnx.load_from_string(model)
+    graph = model.graph
+    for name, seed in seeds.items():
+        graph.initializer.append(numpy_helper.from_array(seed, f"{name}.seed"))
+        graph.node.append(helper.make_node("Mul", [name, f"{name}.seed"], [f"{name}.terms"]))
+        graph.node.append(
+            helper.make_node("ReduceSum", [f"{name}.terms"], [f"{name}.sum"], keepdims=0)
+        )
+    graph.node.append(helper.make_node("Sum", [f"{name}.sum" for name in seeds], ["weighted.sum"]))
+    others, outputs = [name for name in feed if name not in by], [f"{name}.gradient" for name in by]
+    names = {"y": "weighted.sum", "xs": by} | ({"zs": others} if others else {})
+    graph.node.append(helper.make_node("Gradient", by + others, outputs, domain=TRAINING, **names))
+    del graph.output[:]
+    graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
+    if all(each.domain != TRAINING for each in model.opset_import):
+        model.opset_import.append(helper.make_opsetid(TRAINING, 1))
+    return model.SerializeToString()
 
-    Those come from forward runs on the CPU, which the tests of the operators check.
-    """
+
+class Slopes:
+    """Finite differences of a model, from forward runs on the CPU, which other tests check."""
+
+    def __init__(self, model, feed, by=None):
+        session = tenon.InferenceSession(model, device="cpu", threads=1)
+        self.names, self.feed = [output.name for output in session.get_outputs()], feed
+        self.seeds = seeds_for(self.names, session.run(None, feed))
+        self.by = by or [name for name, x in feed.items() if x.dtype == np.float64]
+        self.wanted = {
+            n: finite_differences(session._program, feed, self.seeds, n) for n in self.by
+        }
+        assert all(np.isfinite(slopes).all() for slopes in self.wanted.values())
+
+    def compare(self, gradients, where):
+        for name, gradient in gradients.items():
+            x, what = self.feed[name], f"the gradient of {name}, {where}"
+            assert (gradient.dtype, gradient.shape) == (x.dtype, x.shape), what
+            got = [np.vdot(gradient, direction) for direction in directions_for(x)]
+            np.testing.assert_allclose(got, self.wanted[name], TOLERANCE, TOLERANCE, err_msg=what)
+
+    def check_tape(self, model, feed, device, where=""):
+        program = tenon.InferenceSession(model, device=device, threads=1)._program
+        fed = [name for name in self.by if name in feed]
+        self.compare(
+            gradients_of(program, self.names, feed, self.seeds, fed), f"on {device} {where}"
+        )
+
+
+def check_gradients(device, case, by=None, is_flat=False):
+    """Compares the gradients of a Node's or a Model's float64 inputs with finite differences."""
     model, feed = case.build("dynamic")
-    oracle = tenon.InferenceSession(model, device="cpu", threads=1)
-    names = output_names(oracle)
-    seeds = seeds_for(names, oracle.run(None, feed))
-    by = by or [name for name, x in feed.items() if x.dtype == np.float64]
-    wanted = {name: finite_differences(oracle._program, feed, seeds, name) for name in by}
-    assert all(np.isfinite(slopes).all() for slopes in wanted.values())
-    # The reference device differentiates the graph as it is lowered; others, after their passes.
-    runs = [(device, form) for form in forms or case.forms()]
-    runs += [("reference", "dynamic")] * with_reference
-    for where, form in runs:
-        model, feed = case.build(form)
-        program = tenon.InferenceSession(model, device=where, threads=1)._program
-        fed = [name for name in by if name in feed]
-        for name, gradient in gradients_of(program, names, feed, seeds, fed).items():
-            what = f"the gradient of {name}, in the {form} form on {where}"
-            assert (gradient.dtype, gradient.shape) == (feed[name].dtype, feed[name].shape), what
-            got = [np.vdot(gradient, direction) for direction in directions_for(gradient)]
-            np.testing.assert_allclose(got, wanted[name], TOLERANCE, TOLERANCE, err_msg=what)
+    slopes = Slopes(model, feed, by)
+    slopes.check_tape(model, feed, device)
+    if device.startswith("cuda"):  # each further plan costs several calls of its compiler
+        return
+    for form in sorted(set(case.forms()) - {"dynamic"}):
+        slopes.check_tape(*case.build(form), device, f"in the {form} form")
+
+    # These two differentiate the graph as it is lowered, and a device does so after its passes.
+    slopes.check_tape(model, feed, "reference")
+    if is_flat:  # which Gradient refuses
+        return
+    derived = with_gradient_node(model, feed, slopes.seeds, slopes.by)
+    gradients = tenon.InferenceSession(derived, device=device, threads=1).run(None, feed)
+    slopes.compare(dict(zip(slopes.by, gradients, strict=True)), "by the Gradient operator")

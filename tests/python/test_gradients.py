@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from gradient_checks import TRAINING, check_gradients, real
+from gradient_checks import TRAINING, Slopes, check_gradients, real, with_gradient_node
 from operator_checks import I64, Node, f32, i64
 
 PAGE = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
@@ -27,15 +27,19 @@ def with_zeros(x, *places):
     return x
 
 
+def each(names, *operands, **attributes):
+    return [Node(name, *operands, **attributes) for name in names.split()]
+
+
 ELEMENTWISE = [
-    *(Node(name, X) for name in ["Abs", "Asinh", "Atan", "Cos", "Cosh", "Erf", "Exp", "Identity", "Neg", "Sin", "Sinh"]),
-    *(Node(name, X) for name in ["Ceil", "Floor", "Round", "Sign", "Sigmoid", "Tanh", "Relu", "Softsign"]),
-    *(Node(name, 3 * X) for name in ["Gelu", "HardSigmoid", "HardSwish", "Mish", "Selu", "Softplus"]),
-    *(Node(name, X, alpha=0.75, opset=24) for name in ["Celu", "Elu", "LeakyRelu", "Swish"]),
-    *(Node(name, FRACTIONS) for name in ["Acos", "Asin", "Atanh", "Tan"]),
-    *(Node(name, POSITIVE + 1) for name in ["Acosh", "Log", "Reciprocal", "Sqrt"]),
-    *(Node(name, X, real(3, 1)) for name in ["Add", "Sub", "Mul", "PRelu"]),
-    *(Node(name, X, ROW, real()) for name in ["Max", "Mean", "Min", "Sum"]),
+    *each("Abs Asinh Atan Cos Cosh Erf Exp Identity Neg Sin Sinh", X),
+    *each("Ceil Floor Round Sign Sigmoid Tanh Relu Softsign", X),
+    *each("Gelu HardSigmoid HardSwish Mish Selu Softplus", 3 * X),
+    *each("Celu Elu LeakyRelu Swish", X, alpha=0.75, opset=24),
+    *each("Acos Asin Atanh Tan", FRACTIONS),
+    *each("Acosh Log Reciprocal Sqrt", POSITIVE + 1),
+    *each("Add Sub Mul PRelu", X, real(3, 1)),
+    *each("Max Mean Min Sum", X, ROW, real()),
     Node("Gelu", X, approximate="tanh"),
     Node("ThresholdedRelu", X, alpha=0.25),
     Node("Shrink", X, bias=0.25),
@@ -76,6 +80,7 @@ MOVEMENT = [
     Node("Slice", X, *i64([[2], [1], [1]])),
     Node("Slice", X, *i64([[9], [12], [2], [2]])),
     Node("Slice", X, *i64([[1], [2], [2], [5]])),
+    Node("Slice", X, *i64([[1, 2], [2, 2], [0, 2]])),
     Node("Pad", X, i64([0, 1, 2, 1, -1, 0]), real()),
     *(Node("Pad", X, i64([0, 2, -1, 1, 0, 2]), mode=mode) for mode in ("edge", "reflect", "wrap")),
     *(Node("Pad", real(3), i64([7, 8]), mode=mode) for mode in ("edge", "reflect", "wrap")),
@@ -96,6 +101,7 @@ INDEXING = [
     Node("GatherND", X, POINTS),
     Node("GatherND", X, i64([[[1], [-2]], [[0], [2]]]), batch_dims=1),
     Node("Scatter", X, REPEATED, real(1, 2, 4), axis=1, opset=10),
+    Node("ScatterND", EMPTY, i64([[1]]), real(1, 0, 4)),
     Node("ScatterND", X, np.zeros((0, 2), np.int64), real(0, 4)),
 ]
 for reduction in "none", "add", "mul", "max", "min":
@@ -249,15 +255,31 @@ NODES += [*ATTENTION, *RECURRENT, *OPTIMIZERS]
 
 @pytest.mark.parametrize("node", NODES, ids=repr)
 def test_finite_differences(device, node):
-    check_gradients(device, node)
+    # Range's limit decides only a length.
+    check_gradients(device, node, is_flat=node.op_type in listed_as("Zero") | {"Range"})
+
+
+CURVED = {"Conv", "LSTM", "Attention", "LayerNormalization", "SoftmaxCrossEntropyLoss", "Gelu"}
+
+
+@pytest.mark.parametrize("name", sorted(CURVED))
+def test_second_derivatives(device, name):
+    """These differentiate what the rules build."""
+    model, feed = next(node for node in NODES if node.op_type == name).build("dynamic")
+    first = Slopes(model, feed)
+    derived = with_gradient_node(model, feed, first.seeds, first.by)
+    Slopes(derived, feed).check_tape(derived, feed, device)
 
 
 def operators_in(text):
     return set(re.findall(r"`(\w+)`", text))
 
 
+def listed_as(gradient):
+    return operators_in(PAGE.split(f"| {gradient} |")[1].split("\n")[0])
+
+
 def test_every_operator_is_checked_or_listed_as_having_no_gradient():
     supported = operators_in(PAGE.split("## Supported")[1].split("## ")[0])
-    without = operators_in(PAGE.split("| None |")[1].split("\n")[0])
     checked = {node.op_type for node in NODES} | {"If", "Scan"}  # in test_gradients_graphs.py
-    assert supported - checked == without
+    assert supported - checked == listed_as("None")

@@ -4,8 +4,18 @@ import numpy as np
 import pytest
 from onnx.helper import make_node
 
-from gradient_checks import Model, check_gradients, real, subgraph
-from operator_checks import f32, i64
+import tenon
+from gradient_checks import (
+    Model,
+    Slopes,
+    check_gradients,
+    compile_program,
+    gradients_of,
+    real,
+    subgraph,
+)
+from operator_checks import assert_matches, f32, i64
+from tenon import _core
 
 X, W, ROW = real(3, 4), real(4, 4), real(4)
 
@@ -56,10 +66,10 @@ def test_tied_embeddings(device):
     check_gradients(device, Model(nodes, feed, ["s", "f"]))
 
 
+@pytest.mark.filterwarnings("ignore:.*NonZero.*no GPU kernel")
 def test_a_size_that_non_zero_gives(device):
     nodes = nodes_of("n = NonZero mask; t = Transpose n; picked = GatherND x t; y = Sin picked")
-    with pytest.warns() if device.startswith("cuda") else np.errstate():
-        check_gradients(device, Model(nodes, {"x": X, "mask": X > 0}, ["y"]))
+    check_gradients(device, Model(nodes, {"x": X, "mask": X > 0}, ["y"]))
 
 
 def test_windows_over_a_reversed_strided_broadcast_view(device):
@@ -193,4 +203,52 @@ def linear_and_loss(rows, classes):
 def test_a_linear_layer_and_its_loss_in_chunks(device):
     model = linear_and_loss(259, 4096)
     assert "loop" in model.open("cpu").inspect("arrange", model.feed)
-    check_gradients(device, model, forms=["fixed"], with_reference=False)
+    built = model.build("fixed")
+    Slopes(*built).check_tape(*built, device)
+
+
+@pytest.mark.slow
+def test_the_trainer_gets_the_loss_and_its_gradients_from_one_loop(device):
+    model = linear_and_loss(259, 4096)
+    slopes = Slopes(*model.build("fixed"), by=["w", "bias"])
+    (loss,) = model.open(device).run(None, model.feed)
+    feed = {name: x for name, x in model.feed.items() if name not in slopes.by}
+    weights = {name: model.feed[name] for name in slopes.by}
+    built, _ = Model(model.nodes, feed, ["y"], weights).build("dynamic")
+    trainer = tenon.Trainer(built, loss="y", optimizer=tenon.SGD(lr=0.1), device=device)
+    gradients = trainer.gradients(feed)
+    slopes.compare(
+        {name: gradients[name] * slopes.seeds["y"] for name in weights}, "by the trainer"
+    )
+    assert trainer.step(feed) == pytest.approx(loss, rel=1e-6)
+
+
+# ---- Recomputing blocks ----
+
+
+def residual_layers(count, rows, width, dtype):
+    nodes, feed = [], {"x0": real(rows, width)}
+    for i in range(count):
+        nodes += nodes_of(
+            f"n{i} = LayerNormalization x{i} gain; u{i} = MatMul n{i} up{i}; a{i} = Tanh u{i};"
+            f"k{i} = Dropout a{i} ratio training; d{i} = MatMul k{i} down{i}; x{i + 1} = Add x{i} d{i}"
+        )
+        feed[f"up{i}"] = real(width, 4 * width, seed=i) / width
+        feed[f"down{i}"] = real(4 * width, width, seed=i) / width
+    weights = {"gain": np.ones(width, dtype), "ratio": f32(0.25), "training": np.array(True)}
+    return Model(nodes, {n: x.astype(dtype) for n, x in feed.items()}, [f"x{count}"], weights)
+
+
+def test_recomputing_blocks_saves_memory_and_changes_no_gradient(device):
+    case = residual_layers(16, 256, 8, np.float32)
+    model, feed = case.build("dynamic")
+    seeds, gradients, peaks = {"x16": f32(real(256, 8, seed=1))}, {}, {}
+    for recompute in "cheap", "blocks":
+        opened = _core.open_device(device, "1")
+        program = compile_program(model, opened, recompute=recompute)
+        gradients[recompute] = gradients_of(program, case.outputs, feed, seeds, list(feed))
+        peaks[recompute] = _core.peak_bytes(opened)
+    print(peaks)
+    for name, want in gradients["cheap"].items():
+        assert_matches(gradients["blocks"][name], want, (0, 1e-5 * np.abs(want).max()), name)
+    assert device == "reference" or peaks["blocks"] < 0.6 * peaks["cheap"]

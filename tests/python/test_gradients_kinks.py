@@ -17,8 +17,8 @@ FAR = [-1e30, -200, 0, 200, 1e30]
 TIES = [[[1, 3, 3, 3, 0, 0]]]
 SELU = 1.050701, 1.6732632
 
-# The operator, its other operands and attributes, x, the gradient of the result's sum, and PyTorch's
-# function.
+# The operator, its other operands and attributes, x, the gradient of the result's sum, and the
+# function in PyTorch.
 CASES = [
     ("Relu", [], {}, [-INF, -0.0, 0, INF], [0, 0, 0, 1], lambda t, x: t.relu(x)),
     ("Abs", [], {}, [-INF, 0, INF], [-1, 0, 1], lambda t, x: t.abs(x)),

@@ -99,13 +99,10 @@ static tn_tape play(tn_builder *b, const tn_tape *like, const tn_value *inputs)
     const tn_graph *graph = like->graph;
     const tn_derivative *derivative = like->derivative;
     int count = graph->nodes.count;
-    tn_tape t = {b,
-                 graph,
-                 derivative,
-                 like->active,
-                 like->recomputed,
-                 TN_NEW(b->arena, bool, count),
-                 TN_NEW(b->arena, tn_adjoint, count)};
+    tn_tape t = *like;
+    t.b = b;
+    t.wanted = TN_NEW(b->arena, bool, count);
+    t.adjoints = TN_NEW(b->arena, tn_adjoint, count);
     t.forward = (tn_copier){b, like->forward.uses, TN_NEW(b->arena, tn_value, count),
                             inputs ? stand_in : NULL, (void *)inputs};
     t.backward = (tn_copier){b, like->forward.uses, TN_NEW(b->arena, tn_value, count), .as_backward = true};
@@ -126,9 +123,12 @@ static tn_tape play(tn_builder *b, const tn_tape *like, const tn_value *inputs)
 void tn_differentiate(tn_builder *b, const tn_graph *graph, const tn_value *inputs,
                       const tn_derivative *derivative, tn_value *results, tn_value *gradients)
 {
+    tn_graph unseeded = *graph;
+    unseeded.body.results.count -= derivative->seeded_count;
     tn_tape plan = {.graph = graph,
                     .derivative = derivative,
                     .active = tn_find_active_nodes(graph, derivative),
+                    .result_uses = tn_count_uses(&unseeded),
                     .forward.uses = tn_count_uses(graph)};
     tn_tape rehearsal = play(tn_builder_create(b->arena, b->sizes), &plan, NULL);
     plan.recomputed = tn_choose_recomputed(&rehearsal);
@@ -141,7 +141,7 @@ void tn_differentiate(tn_builder *b, const tn_graph *graph, const tn_value *inpu
         if (!gradients[i] && derivative->refuses_flat_paths)
             tn_refuse_flat_path(b, graph, derivative, derivative->variables[i]);
     }
-    for (int i = 0; i < graph->body.results.count - derivative->seeded_count; i++)
+    for (int i = 0; i < unseeded.body.results.count; i++)
         results[i] = tn_forward_value(&t, graph->body.results.items[i]);
     b->in_backward = in_backward;
 }

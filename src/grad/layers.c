@@ -73,7 +73,7 @@ void tn_softmax_rule(tn_tape *t, tn_value softmax, tn_value result, tn_value gra
     tn_add_gradient(t, softmax->inputs[0], tn_softmax_gradient(b, y, g, softmax->attributes.axes));
 }
 
-/* g · (softmax(scores) - one_hot(labels)). The loss has checked the labels. */
+/* g · (softmax(scores) - one_hot(labels)). */
 static tn_value cross_entropy_gradient(tn_tape *t, tn_value node, tn_value g)
 {
     tn_builder *b = t->b;
@@ -83,7 +83,10 @@ static tn_value cross_entropy_gradient(tn_tape *t, tn_value node, tn_value g)
         tn_forward_value(t, node);
         tn_catch_up(t);
     }
-    tn_shape shape = tn_shape_of(scores);
+    tn_shape shape = tn_shape_of(scores), rows = tn_shape_of(labels);
+    /* The loss checks the labels, unless nothing reads it. Then looking them up does. */
+    if (!t->result_uses[node->id])
+        labels = tn_gather(b, tn_iota(b, shape.dims[axis]), (int[]){TN_INDEXED}, &labels, &rows, false);
     tn_value is_label = tn_binary(b, TN_EQUAL, tn_coordinates(b, &shape, axis), labels);
     tn_value probabilities = tn_softmax(b, scores, TN_AXIS(axis));
     tn_value excess = tn_binary(b, TN_SUB, probabilities, tn_cast(b, is_label, scores->dtype));

@@ -29,6 +29,7 @@ typedef struct tn_tape {
     const tn_graph *graph;
     const tn_derivative *derivative;
     const bool *active;     /* a float that a variable leads to */
+    const int *result_uses; /* counting only what leads to the results that are not seeded */
     const bool *recomputed; /* or NULL if nothing is */
     bool *wanted;           /* a rule has asked for its value */
     tn_adjoint *adjoints;

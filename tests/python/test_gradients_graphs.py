@@ -240,15 +240,14 @@ def residual_layers(count, rows, width, dtype):
 
 
 def test_recomputing_blocks_saves_memory_and_changes_no_gradient(device):
-    case = residual_layers(16, 256, 8, np.float32)
+    case = residual_layers(32, 256, 8, np.float32)
     model, feed = case.build("dynamic")
-    seeds, gradients, peaks = {"x16": f32(real(256, 8, seed=1))}, {}, {}
+    seeds, gradients, peaks = {"x32": f32(real(256, 8, seed=1))}, {}, {}
     for recompute in "cheap", "blocks":
         opened = _core.open_device(device, "1")
         program = compile_program(model, opened, recompute=recompute)
         gradients[recompute] = gradients_of(program, case.outputs, feed, seeds, list(feed))
         peaks[recompute] = _core.peak_bytes(opened)
-    print(peaks)
     for name, want in gradients["cheap"].items():
         assert_matches(gradients["blocks"][name], want, (0, 1e-5 * np.abs(want).max()), name)
     assert device == "reference" or peaks["blocks"] < 0.6 * peaks["cheap"]

@@ -309,6 +309,50 @@ static void graphs_can_be_disabled(void **state)
     close_watched_gpu(gpu);
 }
 
+/* ---- Random numbers ---- */
+
+/* y = dropout(softmax(x·xᵀ))·x, between two other kernels so that there are enough for a graph. */
+static message attention_with_dropout(void)
+{
+    message shape = JOIN(nested(1, text(2, "rows")), nested(1, integer(1, WIDTH)));
+    message type = nested(2, nested(1, JOIN(integer(1, TENON_FLOAT32), nested(2, shape))));
+    return JOIN(node("Neg", "given", "x", NOTHING), node("Transpose", "x", "xt", NOTHING),
+                node("MatMul", "x xt", "scores", NOTHING), node("Softmax", "scores", "weights", NOTHING),
+                node("Dropout", "weights ratio trains", "kept", NOTHING),
+                node("MatMul", "kept x", "y", NOTHING), node("Add", "y y", "twice", NOTHING),
+                weight(vector("ratio", TENON_FLOAT32, 1, nested(9, ARRAY(float, 0.5f)))),
+                weight(vector("trains", TENON_BOOL, 1, nested(9, ARRAY(uint8_t, 1)))),
+                nested(11, JOIN(text(1, "given"), type)), output("twice"));
+}
+
+static void a_new_seed_replays_the_same_graph(void **state)
+{
+    (void)state;
+    enum { ROWS = 12, SEEDS = 3 };
+    tn_gpu *gpu = open_watched_gpu();
+    tenon_context *context = context_for(gpu, attention_with_dropout());
+    float x[ROWS * WIDTH], results[2 * SEEDS][ROWS * WIDTH];
+    for (int i = 0; i < ROWS * WIDTH; i++)
+        x[i] = (float)i / 64;
+    for (int run = 0; run < 2 * SEEDS; run++) {
+        int64_t shape[] = {ROWS, WIDTH};
+        tenon_tensor given = {"given", TENON_FLOAT32, 2, shape, NULL, x};
+        tenon_tensor result = {"twice", TENON_FLOAT32, 2, shape, NULL, results[run]};
+        tenon_context_set_seed(context, (uint64_t)(run % SEEDS));
+        assert_ok(tenon_run(context, &given, 1, &result, 1, &error));
+        for (int earlier = 0; earlier < run; earlier++) {
+            bool is_same = true;
+            for (int i = 0; i < ROWS * WIDTH; i++)
+                is_same &= results[run][i] == results[earlier][i];
+            assert_int_equal(is_same, run - earlier == SEEDS);
+        }
+    }
+    assert_int_equal(instantiated, 1);
+    assert_int_equal(replays, 2 * SEEDS - 1);
+    tenon_context_free(context);
+    close_watched_gpu(gpu);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -319,6 +363,7 @@ int main(void)
         cmocka_unit_test(threads_capture_while_others_use_the_legacy_stream),
         cmocka_unit_test(only_repeated_lists_are_captured_and_few_are_kept),
         cmocka_unit_test(graphs_can_be_disabled),
+        cmocka_unit_test(a_new_seed_replays_the_same_graph),
     };
     return cmocka_run_group_tests(tests, make_scratch, remove_scratch);
 }

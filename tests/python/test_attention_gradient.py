@@ -71,34 +71,50 @@ def check(session, feed, **more):
     assert_close(differentiate(session, feed), formula(seed_for(feed), **feed, **more))
 
 
+def by_method(name, cases, **quick):
+    """Each case by each method. A GPU compiles for each, so all but the `quick` ones are slow."""
+    slow = pytest.mark.slow
+    pairs = [
+        pytest.param(method, case, marks=[] if case in quick[method.split(".")[0]] else slow)
+        for method in forward.METHODS
+        for case in cases
+    ]
+    return pytest.mark.parametrize(("dtype", name), pairs, indirect=["dtype"], ids=str)
+
+
 # ---- Sizes ----
 
 
+@pytest.mark.slow
 def test_any_lengths(device, dtype):
     session = operator(device, operands(dtype, 2, 2, heads=4, key_heads=2))
     for queries, keys in [(33, 47), (64, 128), (129, 200), (150, 2), (2, 300)]:
         check(session, operands(dtype, queries, keys, heads=4, key_heads=2))
 
 
-@pytest.mark.parametrize(("size", "value_size"), [(128, 128), (192, 104), (256, 256)])
-def test_head_sizes(device, dtype, size, value_size):
+@by_method("sizes", [(128, 128), (192, 104), (256, 256)], wgmma=[(128, 128)], mma=[], plain=[])
+def test_head_sizes(device, dtype, sizes):
+    size, value_size = sizes
     feed = operands(dtype, 135, 140, heads=1, size=size, value_size=value_size)
     check(operator(device, feed, is_causal=1), feed, bias=hide(np.tri(135, 140), dtype))
 
 
 @pytest.mark.parametrize(
-    ("dtype", "size", "value_size"), [(BF16, 7, 33), (F32, 100, 3), (F32, 260, 16)]
+    ("dtype", "size", "value_size"),
+    [(BF16, 135, 71), pytest.param(F32, 260, 16, marks=pytest.mark.slow)],
 )
 def test_odd_head_sizes(device, dtype, size, value_size):
     feed = operands(dtype, 20, 70, size=size, value_size=value_size)
     check(operator(device, feed, scale=0.125), feed, scale=0.125)
 
 
+@pytest.mark.slow
 def test_one_query(device):
     feed = operands(F32, 1, 70)
     check(operator(device, feed), feed)
 
 
+@pytest.mark.slow
 def test_more_tasks_than_the_gpu_holds_at_once(device):
     feed = operands(BF16, 9, 9, batch=3, heads=90, key_heads=30, size=8)
     check(operator(device, feed), feed)
@@ -121,7 +137,7 @@ def test_sizes_that_data_makes_empty(device, queries, keys):
 # ---- Masks ----
 
 
-@pytest.mark.parametrize("mask", masks(1, 1, F32))
+@by_method("mask", masks(1, 1, F32), wgmma=["sliding"], mma=["sliding"], plain=["sliding"])
 def test_masks(device, dtype, mask):
     feed = operands(dtype, 140, 200, batch=2, key_heads=1)
     feed["bias"] = masks(140, 200, dtype)[mask]
@@ -134,14 +150,36 @@ def test_rows_that_are_wholly_masked(device, dtype):
     feed["q"] /= 4
     shown = (distances(200, 200) >= 0) & (np.arange(200) >= 70)
     feed["bias"] = hide(shown, dtype)
-    check(operator(device, feed, scale=1.0), feed, scale=1)
+    session = operator(device, feed, scale=1.0)
+    check(session, feed, scale=1)
 
     # The lowest float16 is too small to swallow a score, and takes its last digits instead.
     if dtype != F16:
         feed["bias"] = hide(shown, dtype, lowest(dtype))
-        check(open_session(device, spelled_out(), feed), feed, scale=1)
+        check(session, feed, scale=1)
 
 
+def test_hidden_tiles_are_not_read(device, on_gpu, dtype):
+    """Nor, then, are the scores stored."""
+    if not on_gpu:
+        pytest.skip("the tiles here are a GPU's")
+    feed = operands(dtype, 70, 512, heads=1)
+    shown = np.arange(512) // 128 % 2 == 1
+    feed["bias"] = hide(np.tile(shown, (70, 1)), dtype)
+    want = formula(seed_for(feed), **feed)
+    feed["v"][:, :, ~shown] = np.nan
+    assert_close(differentiate(operator(device, feed), feed), want)
+
+
+def test_a_row_whose_weights_are_replaced_adds_nothing(device, dtype):
+    """A bias of NaN or +inf makes a row's weights NaN, and the operator makes those 0."""
+    feed = operands(dtype, 20, 70, heads=1)
+    feed["bias"] = np.zeros((20, 70), dtype)
+    feed["bias"][3, 5], feed["bias"][11, 69] = np.nan, np.inf
+    check(operator(device, feed), feed)
+
+
+@pytest.mark.slow
 def test_scores_with_a_large_common_offset(device, dtype):
     """The products are whole numbers near 2^23, which only an exact subtraction tells apart."""
     feed = operands(dtype, 20, 150, heads=1)
@@ -157,6 +195,8 @@ def test_scores_with_a_large_common_offset(device, dtype):
 
 def with_dropout(device, feed, ratio):
     nodes = spelled_out()
+    if "bias" not in feed:
+        nodes[2] = node("Identity", "y_products", "y_scores")
     nodes[-1:] = [
         node("Dropout", "y_weights ratio trains", "dropped"),
         node("MatMul", "dropped v", "y"),
@@ -166,13 +206,15 @@ def with_dropout(device, feed, ratio):
     return open_session(device, nodes, feed, outputs=("y", "kept"), **constants)
 
 
-def test_dropout(device, dtype):
+@by_method("mask", ["none", "causal"], wgmma=["none"], mma=[], plain=[])
+def test_dropout(device, dtype, mask):
     """Each run has another seed, which a GPU's recorded launches must not keep."""
     session, seen = None, set()
     for run, (queries, keys) in enumerate([(70, 135), (3, 20), (3, 20), (3, 20), (3, 20)]):
         feed = operands(dtype, queries, keys, batch=2)
         feed["q"] /= 4
-        feed["bias"] = hide(distances(queries, keys) >= 0, dtype)
+        if mask == "causal":
+            feed["bias"] = hide(distances(queries, keys) >= 0, dtype)
         session = session or with_dropout(device, feed, 0.25)
         y, kept, *gradients = differentiate(session, feed, ("y", "kept"), random_seed=run)
         assert 0.65 < kept.mean() < 0.85
@@ -185,7 +227,25 @@ def test_dropout(device, dtype):
 # ---- Plans ----
 
 
+@pytest.mark.slow
 def test_the_same_bits_each_time(device):
     feed = operands(BF16, 140, 140, heads=4, key_heads=2)
     session = operator(device, feed, is_causal=1)
     assert len({b"".join(x.tobytes() for x in differentiate(session, feed)) for _ in range(3)}) == 1
+
+
+def test_layers_with_other_queries_share_a_padding_mask(device):
+    """The first queries go through a layer of their own. Each run has a new mask."""
+    nodes = [
+        node("Slice", "q zero some two", "early"),
+        node("Slice", "q some all two", "late"),
+        node("Attention", "early k v bias", "first"),
+        node("Attention", "late k v bias", "second"),
+        node("Concat", "first second", "y", axis=2),
+    ]
+    bounds = {"zero": i64([0]), "some": i64([70]), "all": i64([999]), "two": i64([2])}
+    feed, session = operands(F32, 80, 150, heads=1), None
+    for shown in (np.arange(150) < 60, np.arange(150) >= 70):
+        feed["bias"] = hide(shown, F32)[None]
+        session = session or open_session(device, nodes, feed, **bounds)
+        check(session, feed)

@@ -16,6 +16,7 @@ from onnx.helper import make_node as node
 import tenon
 from operator_checks import BF16, FLOATS, SIGNED, UNSIGNED, i64, normal, type_number, whole
 from small_models import build, value
+from tenon._gradients import Tape
 from test_command import tenon as command
 
 RTOL = {"float16": 5.1e-4, "bfloat16": 4e-3, "float32": 4e-6, "float64": 1e-12}
@@ -202,6 +203,16 @@ def test_the_loss_of_any_length(device, dtype):
     for length in [2, 9, 1031, 32000, 50257, 128256]:
         x, labels = normal(3, length, dtype=dtype), i64([0, length // 2, length - 1])
         assert_close(model(x=x, labels=labels), -log_softmax(x)[range(3), labels])
+
+
+@pytest.mark.slow
+def test_the_loss_has_a_gradient_at_any_length(device):
+    program = loss_model(device, BF16).session._program
+    for length in [32000, 50257, 128256]:
+        x, labels = normal(3, length, dtype=BF16), i64([0, length // 2, length - 1])
+        tape = Tape(program, ["y"], {"x": x, "labels": labels}, ["y"], ["x"])
+        (got,) = tape.backward(["x"], {"y": np.ones(3, tape.outputs[0].dtype)})
+        assert_close(got, softmax(x) - (np.arange(length) == labels[:, None]))
 
 
 def test_the_loss_reads_its_scores_once(device):

@@ -282,8 +282,8 @@ tenon_status tn_gpu_launch_attention(tn_gpu_stream *stream, const tn_step *step,
 {
     if (step->bias)
         tn_gpu_note_bias(stream, step);
-    operand operands[MOST_OPERANDS] = {0};
-    for (int i = 0; i < step->operand_count; i++)
+    operand operands[MOST_OPERANDS];
+    for (int i = 0; i < (is_gradient(step) ? MOST_OPERANDS : RESULT); i++)
         operands[i] = describe(frame, &step->operands[i]);
     const int64_t *q = operands[QUERIES].dims, *v = operands[VALUES].dims;
     int64_t pairs = tn_saturating_multiply(q[BATCH], q[HEAD]),

@@ -160,7 +160,10 @@ static void split_rows(const tn_gpu *gpu, const tn_gpu_study *study, const tn_gp
         return;
     size = TN_GPU_BLOCK_THREADS >> sharing->team.spacing_log2;
     sharing->team.size_log2 = log2_to_cover(size, size);
-    int64_t wanted = tn_min(threads, 2 * threads_to_fill(gpu) / nest->rows);
+
+    /* Parts are rounded up to a power of two. Those of columns must all fit the GPU at once: their loads are
+     * narrow, so a few blocks that were left over would take as long as all the others. */
+    int64_t wanted = tn_min(threads, (nest->rows_are_adjacent ? 1 : 2) * threads_to_fill(gpu) / nest->rows);
     sharing->parts_log2 = log2_to_cover(tn_divide_up(wanted, size), MAX_BLOCKS);
 
     int64_t bytes = 0;

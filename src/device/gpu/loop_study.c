@@ -12,6 +12,10 @@
 #define MAX_THREAD_ELEMENTS 32
 #define MAX_THREAD_SCALARS 4
 
+/* A thread that reads single elements once, as down a column, needs at least this many bytes in flight. */
+#define SCALAR_BYTES_IN_FLIGHT 24
+#define MAX_STREAMED_SCALARS 16
+
 /* In machine instructions, roughly. Longer code is slow to compile, and no longer waits for memory. */
 #define MAX_PACK_COST 600
 #define MAX_UNROLLED_COST 2000
@@ -82,15 +86,30 @@ static void mark_pass(tn_gpu_study *study, int phase)
     }
 }
 
+/* Whether all that an exponential leads to, other than the sum of a pair, is stored in 16-bit floats. */
+static bool ends_in_halves(const tn_gpu_study *study, int exponential)
+{
+    const tn_kernel *kernel = study->kernel;
+    bool follows[TN_MAX_INSTRUCTIONS] = {false};
+    follows[exponential] = true;
+    for (int i = exponential + 1; i < kernel->instruction_count; i++) {
+        const tn_instruction *instruction = &kernel->instructions[i];
+        bool sums_pair = study->roles[i].partner >= 0 && study->roles[i].partner < i &&
+                         instruction->operands[0] == exponential;
+        for (int k = 0; k < instruction->operand_count; k++)
+            follows[i] |= follows[instruction->operands[k]] && !sums_pair;
+        if (follows[i] && instruction->kind == TN_DO_STORE && !tn_is_half(instruction->dtype))
+            return false;
+    }
+    return true;
+}
+
 static void mark_quick_exponentials(tn_gpu_study *study)
 {
     const tn_kernel *kernel = study->kernel;
     for (int i = 0; i < kernel->instruction_count; i++)
-        if (kernel->instructions[i].kind == TN_DO_STORE && !tn_is_half(kernel->instructions[i].dtype))
-            return;
-    for (int i = 0; i < kernel->instruction_count; i++)
-        study->roles[i].is_quick_exp =
-            kernel->instructions[i].dtype != TN_F64 && maximum_beneath(kernel, i) >= 0;
+        study->roles[i].is_quick_exp = kernel->instructions[i].dtype != TN_F64 &&
+                                       maximum_beneath(kernel, i) >= 0 && ends_in_halves(study, i);
 }
 
 /* ---- Packs ---- */
@@ -256,7 +275,7 @@ static void choose_thread_packs(tn_gpu_study *study)
 {
     const tn_kernel *kernel = study->kernel;
     int parallel_count = kernel->loop_count - kernel->reduced_count;
-    int64_t registers = 0, longest = 1;
+    int64_t registers = 0, early_bytes = 0, longest = 1;
     for (int i = 0; i < kernel->instruction_count; i++) {
         const tn_instruction *instruction = &kernel->instructions[i];
         tn_gpu_role *role = &study->roles[i];
@@ -266,15 +285,21 @@ static void choose_thread_packs(tn_gpu_study *study)
         bool is_shared = parallel_count > 0 && !(instruction->loops & ~tn_reduced_loops(kernel));
         role->is_early = role->pass_count > 1 || !is_shared;
         registers += role->is_early * tn_divide_up((int64_t)study->lanes * size, 4);
+        early_bytes += role->is_early ? size : 0;
         study->reread_bytes += role->pass_count > 1 ? size : 0;
     }
     for (int loop = parallel_count; loop < kernel->loop_count; loop++)
         longest = tn_saturating_multiply(longest, tn_max(kernel->extents[loop]->high, 1));
 
+    int64_t scalars = MAX_THREAD_SCALARS;
+    while (!study->reread_bytes && early_bytes && scalars * early_bytes < SCALAR_BYTES_IN_FLIGHT &&
+           scalars < MAX_STREAMED_SCALARS)
+        scalars *= 2;
+
     /* A short row is read by one warp. */
     int64_t packs = study->lanes > 1 ? tn_min(MAX_THREAD_ELEMENTS / study->lanes,
                                               tn_divide_up(longest, 32 * (int64_t)study->lanes))
-                                     : tn_min(MAX_THREAD_SCALARS, longest);
+                                     : tn_min(scalars, longest);
     packs = tn_min(packs, REGISTERS_FOR_PACKS / tn_max(registers, 1));
     packs = tn_min(packs, MAX_UNROLLED_COST / (study->lanes * element_cost(study)));
     study->thread_packs = (int)tn_max(packs, 1);

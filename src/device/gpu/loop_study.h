@@ -19,7 +19,7 @@ typedef struct tn_gpu_role {
 
     bool is_packed;    /* a load or store of whole packs */
     bool is_early;     /* a packed load that is issued for all of a thread's packs before any is used */
-    bool is_quick_exp; /* exp(x - max(x)) in a kernel that stores only 16-bit floats */
+    bool is_quick_exp; /* exp(x - max(x)) that leads only to stores of 16-bit floats */
 } tn_gpu_role;
 
 typedef struct tn_gpu_study {

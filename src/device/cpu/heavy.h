@@ -83,7 +83,14 @@ typedef struct tn_score_bias {
     bool varies_by_query; /* if not, rows() is called for query 0 alone */
 } tn_score_bias;
 
-/* result[batch, query, head, value_size] = softmax(scale · q·kᵀ + bias) · v
+/* Keeps the weights for which tn_random(index in [batch, head, query, key], key) >= (float)ratio, and divides
+ * them by 1 - ratio. */
+typedef struct tn_dropout {
+    double ratio;
+    uint64_t key;
+} tn_dropout;
+
+/* result[batch, query, head, value_size] = dropout(softmax(scale · q·kᵀ + bias)) · v
  *
  * Query head h reads key and value head h / group. A key whose bias is -inf has weight 0 whatever its
  * score, and need not be read. A row with no other key, or with a score of NaN or +inf, has weights of
@@ -95,6 +102,7 @@ typedef struct tn_attention {
     float scale;
     tn_score_bias bias;
     bool nan_weights_are_zero;
+    tn_dropout dropout;
     tn_sink result;
 } tn_attention;
 
@@ -111,6 +119,10 @@ typedef struct tn_heavy_routines {
     bool (*convolve)(const tn_convolution *convolution, tn_team *team);
 
     bool (*attend)(const tn_attention *attention, tn_team *team);
+
+    /* Its result is the gradients of q, k and v in turn, each as [batch, position, query head, feature]. */
+    bool (*differentiate_attention)(const tn_attention *attention, const tn_heads *result_gradient,
+                                    tn_team *team);
 } tn_heavy_routines;
 
 #endif

@@ -8,22 +8,22 @@ struct tn_cpu_heavy_step {
     const void *packed;                   /* the second operand, if it is a weight */
 };
 
+/* Operands of attention's gradient. The routine has no use for the first. */
+enum { ATTENTION_RESULT = 3, ATTENTION_RESULT_GRADIENT };
+
 /* ---- The target ---- */
 
 static bool keeps(tn_sizes *sizes, tn_value heavy)
 {
     (void)sizes;
-    if (heavy->primitive == TN_ATTENTION_GRADIENT || (heavy->primitive == TN_ATTENTION && heavy->size_count))
-        return false;
     return tn_compute_dtype(heavy->dtype) == TN_F32 &&
            (heavy->primitive != TN_CONVOLUTION || heavy->rank - 2 <= TN_MAX_SPATIAL_RANK);
 }
 
 static bool reads(tn_sizes *sizes, tn_value heavy, int input, const tn_operand *operand)
 {
-    (void)input;
-    if (heavy->primitive == TN_ATTENTION)
-        return tn_size_is(sizes, operand->dims[3], 1) ||
+    if (tn_is_attention(heavy))
+        return input == ATTENTION_RESULT || tn_size_is(sizes, operand->dims[3], 1) ||
                tn_size_is(sizes, operand->access.position.strides[3], 1);
     return heavy->primitive == TN_MATMUL || tn_operand_is_dense(sizes, operand);
 }
@@ -189,7 +189,7 @@ tn_cpu_heavy_step *tn_cpu_prepare_heavy(const tn_cpu *cpu, const tn_plan *plan, 
             cpu, plan->arena, step->kernel ? step->kernel : rounding_epilogue(plan, step));
     if (step->bias)
         prepared->bias = tn_cpu_prepare_kernel(cpu, plan->arena, step->bias);
-    if (step->node->primitive != TN_ATTENTION)
+    if (!tn_is_attention(step->node))
         prepared->packed = pack_weight(cpu, plan, step, weights);
     return prepared;
 }
@@ -251,6 +251,15 @@ static void bias_rows(void *closure, int64_t batch, int64_t head, int64_t first_
     tn_run_points(&bias->bound, worker, row * bias->dims[3], query_count * bias->dims[3], NULL, out);
 }
 
+static bool run_attention(tn_cpu_stream *stream, const tn_step *step, const tn_frame *frame,
+                          const tn_attention *attention)
+{
+    if (step->node->primitive == TN_ATTENTION)
+        return stream->cpu->heavy->attend(attention, &stream->team);
+    tn_heads result_gradient = describe_heads(frame, &step->operands[ATTENTION_RESULT_GRADIENT]);
+    return stream->cpu->heavy->differentiate_attention(attention, &result_gradient, &stream->team);
+}
+
 static bool attend(tn_cpu_stream *stream, const tn_step *step, const tn_frame *frame, tn_sink result)
 {
     const tn_cpu_heavy_step *prepared = step->prepared;
@@ -271,14 +280,17 @@ static bool attend(tn_cpu_stream *stream, const tn_step *step, const tn_frame *f
                               .scale = (float)step->node->attributes.attention.scale,
                               .nan_weights_are_zero = step->node->attributes.attention.nan_weights_are_zero,
                               .result = result};
+    if (step->node->size_count)
+        attention.dropout = (tn_dropout){step->node->attributes.attention.dropout,
+                                         (uint64_t)tn_size_value(frame->bindings, step->node->sizes[0])};
     if (!prepared->bias)
-        return stream->cpu->heavy->attend(&attention, &stream->team);
+        return run_attention(stream, step, frame, &attention);
 
     score_bias bias;
     tn_size_values(frame->bindings, step->bias_dims, 4, bias.dims);
     attention.bias = (tn_score_bias){bias_rows, &bias, bias.dims[1] != 1, bias.dims[2] != 1};
     if (!tn_cpu_bind_kernel(stream->cpu, prepared->bias, frame, &stream->bias_scratch, &bias.bound) ||
-        !stream->cpu->heavy->attend(&attention, &stream->team))
+        !run_attention(stream, step, frame, &attention))
         return false;
     tn_collect_fault(&bias.bound, tn_thread_count(stream->team.pool), &stream->fault);
     return true;

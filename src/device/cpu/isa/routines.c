@@ -9,4 +9,5 @@ const tn_heavy_routines TN_FOR_ISA(tn_heavy_routines) = {
     .pack_filter = tn_pack_filter,
     .convolve = tn_convolve,
     .attend = tn_attend,
+    .differentiate_attention = tn_differentiate_attention,
 };

@@ -14,6 +14,7 @@
 #define tn_suits_depthwise TN_FOR_ISA(tn_suits_depthwise)
 #define tn_convolve_depthwise TN_FOR_ISA(tn_convolve_depthwise)
 #define tn_attend TN_FOR_ISA(tn_attend)
+#define tn_differentiate_attention TN_FOR_ISA(tn_differentiate_attention)
 #define tn_attend_few_queries TN_FOR_ISA(tn_attend_few_queries)
 
 size_t tn_packed_matrix_bytes(const tn_gemm *gemm);
@@ -25,6 +26,8 @@ void tn_pack_filter(const tn_convolution *convolution, void *packed, tn_thread_p
 bool tn_convolve(const tn_convolution *convolution, tn_team *team);
 
 bool tn_attend(const tn_attention *attention, tn_team *team);
+bool tn_differentiate_attention(const tn_attention *attention, const tn_heads *result_gradient,
+                                tn_team *team);
 
 /* Special cases that the routines above hand over. Their results are not empty. */
 bool tn_suits_depthwise(const tn_convolution *convolution);

@@ -1,4 +1,4 @@
-/* The steps of a running softmax that both attention routines take. */
+/* The steps of a running softmax that the attention routines take. */
 #ifndef TN_DEVICE_CPU_ISA_SOFTMAX_H
 #define TN_DEVICE_CPU_ISA_SOFTMAX_H
 

@@ -22,7 +22,7 @@ typedef struct chain {
 
 typedef struct chunking {
     tn_sizes *sizes;
-    const tn_target *target;
+    int64_t fewest_rows, fewest_elements;
     const int *uses;
     chain **chains; /* by the loss's id */
 } chunking;
@@ -79,7 +79,7 @@ static int64_t rows_per_chunk(const chunking *job, tn_value loss)
     if (!tn_size_is_constant(job->sizes, loss->inputs[0]->dims[loss->attributes.axis], &classes) ||
         classes < 2)
         return INT64_MAX;
-    return tn_max(job->target->loss_chunk_rows, job->target->loss_chunk_elements / classes);
+    return tn_max(job->fewest_rows, job->fewest_elements / classes);
 }
 
 /* ---- Building the loop ---- */
@@ -192,9 +192,10 @@ static tn_value translate(tn_builder *b, void *closure, tn_value loss, const tn_
     return tn_reshape_unchecked(b, tn_concat(b, pieces, 2, 0), &shape);
 }
 
-const tn_graph *tn_chunk_losses(const tn_graph *graph, const tn_target *target)
+const tn_graph *tn_chunk_losses(const tn_graph *graph, const tn_target *target, bool for_training)
 {
-    chunking job = {graph->sizes, target, tn_count_uses(graph),
+    chunking job = {graph->sizes, for_training ? target->training_chunk_rows : target->loss_chunk_rows,
+                    target->loss_chunk_elements, tn_count_uses(graph),
                     TN_NEW(graph->arena, chain *, graph->nodes.count)};
     bool found = false;
     for (int id = 0; id < graph->nodes.count; id++) {

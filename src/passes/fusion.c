@@ -66,7 +66,7 @@ static bool should_store(const tn_fusion *f, tn_value node, const facts *own, bo
     if (!can_be_inlined(node) || own->is_result)
         return true;
     if (tn_only_moves(node))
-        return false;
+        return f->nodes[node->id].stored;
     if (own->needs_memory || !fuse)
         return true;
     bool widens = tn_is_function(node, TN_CAST) && tn_cast_is_exact(node->inputs[0]->dtype, node->dtype);
@@ -125,6 +125,8 @@ void tn_choose_stored_nodes(tn_fusion *f, bool fuse)
         if (!f->uses[id])
             continue;
         f->nodes[id].stored = should_store(f, node, &all[id], fuse);
+        if (tn_is_heavy(node))
+            tn_store_unreadable_views(f, node);
         /* Nothing reads the view that broadcasts a bias: attention has told its source directly. */
         bool is_read = f->nodes[id].stored || all[id].reader != NO_READER;
         for (int i = 0; is_read && i < node->input_count; i++)

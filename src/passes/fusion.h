@@ -68,6 +68,9 @@ tn_window tn_window_on(tn_fusion *fusion, tn_value value);
 tn_operand tn_dense_operand(tn_fusion *fusion, tn_value value);
 void tn_heavy_operands(tn_fusion *fusion, tn_step *step);
 
+/* Marks in advance the views that this would, so that what they read can be computed straight into them. */
+void tn_store_unreadable_views(tn_fusion *fusion, tn_value heavy);
+
 /* ---- emit.c ---- */
 
 /* A kernel that writes `value`. If `recompute` is false and the value is stored, it is copied. */

@@ -2,6 +2,9 @@
  * them: a transposed weight, one third of a fused projection, or key heads repeated for their group. */
 #include "passes/fusion.h"
 
+/* Those of attention's gradient. */
+#define MOST_OPERANDS 5
+
 /* Follows `value`, whose elements are the points of `loops`, down to a node that has to be stored. The
  * window has an axis for each loop. */
 static bool try_window(const tn_fusion *f, tn_value value, const tn_loops *loops, bool widens,
@@ -123,20 +126,63 @@ static bool try_grouped_keys_and_values(const tn_fusion *f, tn_value attention, 
     return windows[1].layout.shape.dims[1] == windows[2].layout.shape.dims[1];
 }
 
+static int count_operands(tn_value heavy)
+{
+    return heavy->input_count - (tn_bias_input(heavy) >= 0);
+}
+
+static bool try_operand(const tn_fusion *f, tn_value heavy, int input, tn_window *window)
+{
+    tn_loops loops = loops_over(f->sizes, heavy->inputs[input]);
+    tn_obstacle obstacle;
+    bool widens = heavy->primitive == TN_MATMUL && f->target->widens_operands;
+    return try_window(f, heavy->inputs[input], &loops, widens, window, &obstacle) &&
+           is_readable(f, heavy, input, window);
+}
+
+/* Where strides cannot express an operand, one of its views has to be stored. A reshape is tried first, which
+ * a matrix and its transpose can then share. */
+static tn_window find_operand(tn_fusion *f, tn_value heavy, int input)
+{
+    tn_window window;
+    if (try_operand(f, heavy, input, &window))
+        return window;
+    tn_value value = heavy->inputs[input];
+    if (value->primitive == TN_VIEW && value->inputs[0]->primitive == TN_RESHAPE &&
+        tn_element_size_count(f->sizes, value) == tn_element_size_count(f->sizes, value->inputs[0])) {
+        bool *stored = &f->nodes[value->inputs[0]->id].stored, was_stored = *stored;
+        *stored = true;
+        bool found = try_operand(f, heavy, input, &window);
+        *stored = was_stored;
+        if (found)
+            return window;
+    }
+    return whole(f, value);
+}
+
+static void find_operands(tn_fusion *f, tn_value heavy, tn_window *windows)
+{
+    bool grouped = tn_is_attention(heavy) && try_grouped_keys_and_values(f, heavy, windows);
+    for (int i = 0; i < count_operands(heavy); i++) {
+        if (!grouped || i == 0 || i > 2)
+            windows[i] = find_operand(f, heavy, i);
+    }
+}
+
+void tn_store_unreadable_views(tn_fusion *f, tn_value heavy)
+{
+    tn_window windows[MOST_OPERANDS];
+    find_operands(f, heavy, windows);
+    for (int i = 0; i < count_operands(heavy); i++)
+        f->nodes[windows[i].base->id].stored |= tn_only_moves(windows[i].base);
+}
+
 void tn_heavy_operands(tn_fusion *f, tn_step *step)
 {
-    tn_value node = step->node;
-    tn_window windows[5];
-    bool grouped = tn_is_attention(node) && try_grouped_keys_and_values(f, node, windows);
-    step->operand_count = node->input_count - (tn_bias_input(node) >= 0);
+    tn_window windows[MOST_OPERANDS];
+    find_operands(f, step->node, windows);
+    step->operand_count = count_operands(step->node);
     step->operands = TN_NEW(f->arena, tn_operand, step->operand_count);
-    for (int i = 0; i < step->operand_count; i++) {
-        if (!grouped || i == 0 || i > 2) {
-            windows[i] =
-                find_window(f, node->inputs[i], node->primitive == TN_MATMUL && f->target->widens_operands);
-            if (!is_readable(f, node, i, &windows[i]))
-                windows[i] = whole(f, node->inputs[i]);
-        }
+    for (int i = 0; i < step->operand_count; i++)
         step->operands[i] = claim(f, &windows[i]);
-    }
 }

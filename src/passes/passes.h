@@ -28,7 +28,7 @@ const tn_graph *tn_append_in_place(const tn_graph *graph, tn_growth *growths, in
 const tn_graph *tn_reuse_log_probabilities(const tn_graph *graph);
 
 /* Runs a linear layer and its loss together, a chunk of rows at a time. */
-const tn_graph *tn_chunk_losses(const tn_graph *graph, const tn_target *target);
+const tn_graph *tn_chunk_losses(const tn_graph *graph, const tn_target *target, bool for_training);
 
 /* Makes one matmul of those that multiply one input by weights. */
 const tn_graph *tn_merge_siblings(const tn_graph *graph);

@@ -123,8 +123,9 @@ typedef struct tn_target {
     bool merges_siblings;
 
     /* The logits of a linear layer and its loss exist for this many rows at a time, or for more rows if those
-     * have fewer than this many elements. */
-    int64_t loss_chunk_rows, loss_chunk_elements;
+     * have fewer than this many elements. Training may want more rows, as each chunk also rewrites the
+     * layer's whole gradient. */
+    int64_t loss_chunk_rows, training_chunk_rows, loss_chunk_elements;
 } tn_target;
 
 /* Calls `visit` for each buffer that the step itself reads or writes, once for each use. */

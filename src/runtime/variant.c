@@ -173,7 +173,7 @@ static const tn_graph *arrange(const compilation *c)
     const tn_target *target = program->device->target;
     const tn_graph *graph = tn_append_in_place(c->variant->graph, c->variant->growths, program->state_count);
     if (!(program->disabled_passes & TN_PASS_FUSE)) {
-        graph = tn_chunk_losses(tn_reuse_log_probabilities(graph), target);
+        graph = tn_chunk_losses(tn_reuse_log_probabilities(graph), target, c->request->gradients.is_made);
         graph = target->merges_siblings ? tn_merge_siblings(graph) : graph;
     }
     return program->rounded_dtype

@@ -36,8 +36,13 @@ static bool finishes(const tn_plan *plan, const tn_step *heavy, const tn_kernel 
     return true;
 }
 
-const tn_target tn_cpu_target = {
-    keeps, reads, finishes, .widens_operands = true, .loss_chunk_rows = 256, .loss_chunk_elements = 1 << 20};
+const tn_target tn_cpu_target = {keeps,
+                                 reads,
+                                 finishes,
+                                 .widens_operands = true,
+                                 .loss_chunk_rows = 256,
+                                 .training_chunk_rows = 256,
+                                 .loss_chunk_elements = 1 << 20};
 
 /* ---- Describing a step to its routine ---- */
 

@@ -134,6 +134,7 @@ const tn_target tn_gpu_target = {.keeps = keeps,
                                  .starts = tn_gpu_starts_matvec,
                                  .merges_siblings = true,
                                  .loss_chunk_rows = 1024,
+                                 .training_chunk_rows = 4096,
                                  .loss_chunk_elements = 1 << 23};
 
 /* ---- Steps ---- */

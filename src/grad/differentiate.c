@@ -53,6 +53,15 @@ static void apply_rule(tn_tape *t, tn_value node, tn_value gradient)
     }
 }
 
+/* They are joined in the type of the cast's operand, which saves a pass over the whole gradient. */
+static void pass_pieces_through_cast(tn_tape *t, tn_value cast)
+{
+    tn_adjoint *own = &t->adjoints[cast->id];
+    for (int i = 0; i < own->pieces.count; i++)
+        tn_add_piece(t, cast->inputs[0], own->pieces.items[i]);
+    own->pieces.count = 0;
+}
+
 void tn_backpropagate(tn_tape *t, const tn_region *region)
 {
     const tn_origin *origin = t->b->origin;
@@ -63,6 +72,8 @@ void tn_backpropagate(tn_tape *t, const tn_region *region)
             tn_control_rule(t, node);
             continue;
         }
+        if (tn_is_function(node, TN_CAST) && !t->adjoints[node->id].sum)
+            pass_pieces_through_cast(t, node);
         bool has_rule = node->input_count > 0 && node->primitive != TN_RESULT;
         tn_value gradient = has_rule && !t->adjoints[node->id].is_stacked ? tn_gradient_of(t, node) : NULL;
         if (gradient)

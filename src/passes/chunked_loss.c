@@ -22,7 +22,7 @@ typedef struct chain {
 
 typedef struct chunking {
     tn_sizes *sizes;
-    int64_t fewest_rows, fewest_elements;
+    int64_t fewest_rows, fewest_elements, class_multiple;
     const int *uses;
     chain **chains; /* by the loss's id */
 } chunking;
@@ -88,6 +88,7 @@ typedef struct body {
     const chain *path;
     const tn_value *replacements;
     tn_value features, labels; /* [rows, features] and [rows, 1] */
+    tn_value weights;          /* [features, classes and padding] */
     tn_size chunk_rows;
 } body;
 
@@ -131,11 +132,11 @@ static tn_value for_each_row(tn_builder *b, tn_value x, int class_axis, const tn
 
 static tn_value chunk_logits(tn_builder *b, const body *job, tn_value features)
 {
-    tn_value matmul = job->path->links[job->path->count - 1].node,
-             weights = job->replacements[matmul->inputs[1]->id];
+    tn_value matmul = job->path->links[job->path->count - 1].node, weights = job->weights;
     const tn_origin *origin = b->origin;
     b->origin = matmul->origin;
     tn_value logits = (matmul->dtype == weights->dtype ? tn_matmul : tn_matmul_wide)(b, features, weights);
+    logits = tn_slice(b, logits, 1, b->sizes->zero, 1, matmul->dims[1]);
     tn_shape shape = tn_shape_of(logits);
     for (int i = job->path->count - 2; i >= 0; i--) {
         const link *own = &job->path->links[i];
@@ -167,6 +168,20 @@ static void build_body(tn_builder *b, void *closure, tn_size trip, const tn_valu
     results[0] = tn_cross_entropy(b, logits, tn_slice(b, job->labels, 0, start, 1, job->chunk_rows), 1);
 }
 
+/* The padding goes where the classes lie, so that a transposed weight is copied in order. */
+static tn_value pad_classes(tn_builder *b, tn_value weights, int64_t multiple)
+{
+    int64_t classes;
+    if (!multiple || !tn_size_is_constant(b->sizes, weights->dims[1], &classes) || classes % multiple == 0)
+        return weights;
+    bool is_transposed = weights->primitive == TN_VIEW && weights->attributes.source_axes[1] == 0;
+    tn_size before[] = {b->sizes->zero, b->sizes->zero}, after[] = {b->sizes->zero, b->sizes->zero};
+    after[!is_transposed] = tn_size_constant(b->sizes, multiple - classes % multiple);
+    weights = is_transposed ? tn_swap_axes(b, weights, 0, 1) : weights;
+    weights = tn_pad(b, weights, before, after, tn_real(b, weights->dtype, 0));
+    return is_transposed ? tn_swap_axes(b, weights, 0, 1) : weights;
+}
+
 static tn_value translate(tn_builder *b, void *closure, tn_value loss, const tn_value *replacements)
 {
     const chunking *job = closure;
@@ -176,6 +191,8 @@ static tn_value translate(tn_builder *b, void *closure, tn_value loss, const tn_
     body chunk = {job->chains[loss->id], replacements};
     chunk.features = move_features(b, chunk.path, replacements);
     chunk.labels = as_rows(b, replacements[loss->inputs[1]->id], loss->attributes.axis);
+    tn_value matmul = chunk.path->links[chunk.path->count - 1].node;
+    chunk.weights = pad_classes(b, replacements[matmul->inputs[1]->id], job->class_multiple);
     tn_size rows = chunk.features->dims[0];
     tn_size trips = tn_size_divide_up(s, rows, tn_size_constant(s, rows_per_chunk(job, loss)));
     chunk.chunk_rows = tn_size_divide_up(s, rows, trips);
@@ -194,8 +211,11 @@ static tn_value translate(tn_builder *b, void *closure, tn_value loss, const tn_
 
 const tn_graph *tn_chunk_losses(const tn_graph *graph, const tn_target *target, bool for_training)
 {
-    chunking job = {graph->sizes, for_training ? target->training_chunk_rows : target->loss_chunk_rows,
-                    target->loss_chunk_elements, tn_count_uses(graph),
+    chunking job = {graph->sizes,
+                    for_training ? target->training_chunk_rows : target->loss_chunk_rows,
+                    target->loss_chunk_elements,
+                    target->loss_class_multiple,
+                    tn_count_uses(graph),
                     TN_NEW(graph->arena, chain *, graph->nodes.count)};
     bool found = false;
     for (int id = 0; id < graph->nodes.count; id++) {

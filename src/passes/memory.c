@@ -6,6 +6,10 @@
 #include "base/integer.h"
 #include "passes/passes.h"
 
+/* A buffer that lives for more steps than this, as those that a backward pass needs do, takes no slot that is
+ * much too large for it. The brief tenants that the slot was made for would need another. */
+#define LONG_LIFE 32
+
 typedef struct life {
     int first, last; /* step ids; -1 if no step touches the buffer */
     int next_born, next_dead;
@@ -61,14 +65,15 @@ static bool fits_better(int64_t candidate, int64_t best, int64_t needed)
     return best >= needed ? candidate >= needed && candidate < best : candidate > best;
 }
 
-static int take_slot(planner *p, const tn_buffer *buffer)
+static int take_slot(planner *p, const tn_buffer *buffer, const life *l)
 {
     int64_t bytes =
         buffer->sized_by_data ? 0 : buffer->count->example * (int64_t)tenon_dtype_size(buffer->value->dtype);
+    int64_t largest = l->last - l->first > LONG_LIFE ? bytes + bytes / 4 : INT64_MAX;
     int best = -1;
     for (int i = 0; i < p->free_slots.count; i++) {
         const slot *candidate = &p->slots.items[p->free_slots.items[i]];
-        if (candidate->sized_by_data == buffer->sized_by_data &&
+        if (candidate->sized_by_data == buffer->sized_by_data && candidate->example_bytes <= largest &&
             (best < 0 || fits_better(candidate->example_bytes,
                                      p->slots.items[p->free_slots.items[best]].example_bytes, bytes)))
             best = i;
@@ -103,7 +108,7 @@ static void assign_slots(planner *p)
     }
     for (int id = 0; id < step_count; id++) {
         for (int i = born[id]; i >= 0; i = p->lives[i].next_born)
-            plan->buffers.items[i].index = take_slot(p, &plan->buffers.items[i]);
+            plan->buffers.items[i].index = take_slot(p, &plan->buffers.items[i], &p->lives[i]);
         for (int i = dead[id]; i >= 0; i = p->lives[i].next_dead)
             TN_PUSH(plan->arena, &p->free_slots, plan->buffers.items[i].index);
     }

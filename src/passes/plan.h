@@ -126,6 +126,10 @@ typedef struct tn_target {
      * have fewer than this many elements. Training may want more rows, as each chunk also rewrites the
      * layer's whole gradient. */
     int64_t loss_chunk_rows, training_chunk_rows, loss_chunk_elements;
+
+    /* If not 0, that layer's classes are padded to a multiple of this, so that the rows of its logits are
+     * aligned. */
+    int64_t loss_class_multiple;
 } tn_target;
 
 /* Calls `visit` for each buffer that the step itself reads or writes, once for each use. */

@@ -13,6 +13,16 @@ static tn_step *add_step(tn_fusion *f, tn_steps *steps, tn_step_kind kind, tn_va
     return step;
 }
 
+/* Turns round the steps from `first` on. */
+static void reverse_steps(tn_steps *steps, int first)
+{
+    for (int last = steps->count - 1; first < last; first++, last--) {
+        tn_step *step = steps->items[first];
+        steps->items[first] = steps->items[last];
+        steps->items[last] = step;
+    }
+}
+
 /* The node's inputs from `first` on. */
 static void add_dense_operands(tn_fusion *f, tn_step *step, int first)
 {
@@ -203,7 +213,10 @@ static void schedule_stored_node(tn_fusion *f, tn_steps *steps, tn_value node, i
 {
     tn_destination destination = all_of(f, buffer, node);
     if (node->primitive == TN_CONCAT) {
+        /* Pieces run in their order, so the first can merge with an earlier kernel. */
+        int first = steps->count;
         write_concat(f, steps, node, destination, 0);
+        reverse_steps(steps, first);
     } else if (node->primitive == TN_APPEND) {
         destination.layout.offset =
             tn_size_multiply(f->sizes, node->sizes[0], destination.layout.strides[node->attributes.axis]);
@@ -248,11 +261,7 @@ static void schedule_nodes(tn_fusion *f, const tn_region *region, tn_steps *step
         else if (f->nodes[node->id].buffer >= 0)
             schedule_stored_node(f, steps, node, f->nodes[node->id].buffer);
     }
-    for (int first = 0, last = steps->count - 1; first < last; first++, last--) {
-        tn_step *step = steps->items[first];
-        steps->items[first] = steps->items[last];
-        steps->items[last] = step;
-    }
+    reverse_steps(steps, 0);
 }
 
 static void number_steps(tn_plan *plan, const tn_steps *steps)

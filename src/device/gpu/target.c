@@ -135,6 +135,7 @@ const tn_target tn_gpu_target = {.keeps = keeps,
                                  .merges_siblings = true,
                                  .loss_chunk_rows = 1024,
                                  .training_chunk_rows = 4096,
+                                 .loss_class_multiple = 8,
                                  .loss_chunk_elements = 1 << 23};
 
 /* ---- Steps ---- */

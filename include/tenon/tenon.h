@@ -270,7 +270,8 @@ TENON_API tenon_status tenon_forward(tenon_context *context, const tenon_tensor 
  *
  * Gradients may be taken in several calls, each gradient once, and those of the last layers are ready
  * soonest. The first call, and no other, gives `output_gradients`: for each output in `of`, a tensor with its
- * name, type and shape, whose elements must last as the inputs' do. A failure ends the run. */
+ * name, type and shape, whose elements must last as the inputs' do. An input whose gradient has been given is
+ * not read again, so it may be updated at once. A failure ends the run. */
 TENON_API tenon_status tenon_backward(tenon_context *context, const tenon_tensor *output_gradients,
                                       size_t output_count, tenon_tensor *input_gradients, size_t input_count,
                                       tenon_error *error);

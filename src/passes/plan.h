@@ -92,10 +92,10 @@ typedef struct tn_plan {
     int *outputs; /* buffers: an input's, for a state that grows in place */
     TN_LIST(int) input_buffers;
 
-    /* As places in the body: the first step that reads a seed, or the end; and for each output, just after
-     * the last step that writes it. */
+    /* As places in the body: the first step that reads a seed, or the end; for each output, just after the
+     * last step that writes it; and for each of the model's inputs, just after the last that reads it. */
     int first_seed_reader;
-    int *output_ends;
+    int *output_ends, *input_ends;
 
     bool forgoes_graphs; /* so that a GPU launches each kernel itself */
     bool allows_tf32;    /* in float32 matmuls */

@@ -161,8 +161,10 @@ static tenon_status want_gradients(tenon_context *context, tenon_tensor *gradien
         }
         context->pending.items[result].wanted = &gradients[i];
         context->pending.items[result].is_claimed = true;
-        if (variant->plan)
-            *out_end = (int)tn_max(*out_end, variant->plan->output_ends[result]);
+        /* The caller may update an input as soon as it has its gradient. */
+        const tn_plan *plan = variant->plan;
+        if (plan)
+            *out_end = (int)tn_max(*out_end, tn_max(plan->output_ends[result], plan->input_ends[input]));
     }
     return TENON_OK;
 }

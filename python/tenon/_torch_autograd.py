@@ -8,8 +8,8 @@ plan only as far as its own gradients need. Autograd accumulates those before it
 hooks, and the communication that DistributedDataParallel starts from them, overlap the rest.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -49,6 +49,7 @@ class _Call:
         self.export, self.names = export, list(feed)
         self._program, self._seed = program, _draw_seed(export)
         self._seeds: dict[str, Any] = {}
+        self._seeded_bits = 0
         self._tape: Tape | None = None
         self.outputs = self._run(feed, export.likely_seeded)
 
@@ -70,13 +71,33 @@ class _Call:
         if not self._tape or seeded != self._seeded or any(x._version for x in self._tape.outputs):
             self._run(dict(zip(self.names, saved, strict=True)), seeded)
         self.export.likely_seeded, self._seeded = seeded, None
+        self._seeded_bits = sum(1 << i for i, each in enumerate(gradients) if each is not None)
 
     def gradients(self, names: list[str]) -> list[Any]:
         seeds, self._seeds = self._seeds, {}
         return self._tape.backward(names, seeds) if self._tape else [None] * len(names)
 
+    def reaches(self, name: str) -> bool:
+        """Whether eager PyTorch would give this input a gradient, if only one of zeros."""
+        return bool(self.export.variables[name] & self._seeded_bits)
+
     def release(self) -> None:
-        self._tape, self._seeds = None, {}
+        self._tape, self._seeds, self._seeded_bits = None, {}, 0
+
+
+class _UnlessNone(NamedTuple):
+    """A hook on a parameter that only some of the outputs depend on. To autograd they all do, so
+    it would call the hook with None where eager PyTorch does not call it at all."""
+
+    hook: Callable[[Any], Any]
+
+    def __call__(self, gradient: Any) -> Any:
+        return None if gradient is None else self.hook(gradient)
+
+
+def _spare_hooks(hooks: dict[int, Any]) -> None:
+    for key, hook in hooks.items():
+        hooks[key] = hook if isinstance(hook, _UnlessNone) else _UnlessNone(hook)
 
 
 class _Segment(torch.autograd.Function):
@@ -84,16 +105,22 @@ class _Segment(torch.autograd.Function):
     def forward(context: Any, call: _Call, names: list[str], token: Any, *inputs: Any) -> Any:
         context.set_materialize_grads(False)
         context.call, context.names, context.is_last = call, names, token is None
-        context.devices = [each.device for each in inputs]
+        context.kinds = [(x.shape, x.dtype, x.device, x if x.is_leaf else None) for x in inputs]
         return inputs[0].new_empty(0)
 
     @staticmethod
     def backward(context: Any, token: None) -> tuple[Any, ...]:
-        gradients = context.call.gradients(context.names)
+        call, gradients = context.call, []
+        found = zip(context.names, call.gradients(context.names), context.kinds, strict=True)
+        for name, gradient, (shape, dtype, device, leaf) in found:
+            if gradient is None and call.reaches(name):  # only through rounding, or an empty batch
+                gradient = torch.zeros(shape, dtype=dtype, device=device)
+            if gradient is None and leaf is not None and leaf._backward_hooks:
+                _spare_hooks(leaf._backward_hooks)
+            gradients.append(None if gradient is None else gradient.to(device))
         if context.is_last:
-            context.call.release()
-        pairs = zip(gradients, context.devices, strict=True)
-        return None, None, None, *(x if x is None else x.to(device) for x, device in pairs)
+            call.release()
+        return None, None, None, *gradients
 
 
 class _Join(torch.autograd.Function):
@@ -129,7 +156,7 @@ def run(program: "_core._Program", export: Export, feed: dict[str, Any]) -> Sequ
         return []
     if export.variables:
         call, token = _Call(program, export, feed), None
-        for names in _split(export.variables, feed):
+        for names in _split(list(export.variables), feed):
             token = _Segment.apply(call, names, token, *(feed[name] for name in names))
         outputs: Sequence[Any] = _Join.apply(call, feed, token)
         return outputs

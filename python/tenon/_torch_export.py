@@ -1,7 +1,9 @@
 """One trace of a module's `forward`: its ONNX model, the calls that it serves, and how to turn a
 run's outputs into all that `forward` would have returned and changed."""
 
+import functools
 import gc
+import operator
 import threading
 import traceback
 import warnings
@@ -65,14 +67,18 @@ def _explain(error: Exception) -> str:
     return f"it raised {type(error).__name__}: {first_line}{where}"
 
 
-def _first_uses(graph: Graph, outputs: set[str]) -> list[str]:
-    """The values that gradients reach from these outputs, in the order in which they are read."""
-    reached, readers = set(outputs), []
+def _find_reach(graph: Graph, outputs: Sequence[str]) -> dict[str, int]:
+    """The values that gradients reach, in the order in which they are first read. Each has a bit
+    for each of the outputs that reach it."""
+    reach = {name: 1 << index for index, name in enumerate(outputs) if name in graph.active}
+    order: list[str] = []
     for node in reversed(graph.nodes):
-        if not reached.isdisjoint(node.outputs):
-            reached.update(graph.active.intersection(node.inputs))
-            readers.append(node)
-    return list(dict.fromkeys(x for node in readers[::-1] for x in node.inputs if x in reached))
+        bits = functools.reduce(operator.or_, (reach.get(name, 0) for name in node.outputs))
+        for name in reversed(node.inputs):
+            if bits and name in graph.active:
+                reach[name] = reach.get(name, 0) | bits
+                order.append(name)
+    return {str(name): reach[name] for name in reversed(order)}
 
 
 class Export:
@@ -85,7 +91,8 @@ class Export:
         model: The ONNX file.
         outputs: The names of the model's outputs.
         differentiable: Those of them that require gradients.
-        variables: The inputs that they have gradients for, in the order of their first use.
+        variables: The inputs that they have gradients for, in the order of their first use. Each
+            has a bit for each of `outputs` that depends on it.
     """
 
     def __init__(self, module: torch.nn.Module, structure: Structure, tensors: list[Any]) -> None:
@@ -217,8 +224,8 @@ class Export:
 
         is_training = torch.is_grad_enabled()
         self.differentiable = [str(each) for each in outputs if is_training and each in g.active]
-        reached = _first_uses(g, set(self.differentiable))
-        self.variables = [str(name) for name in reached if name in self._inputs]
+        reach = _find_reach(g, self.outputs if is_training else ())
+        self.variables = {name: bits for name, bits in reach.items() if name in self._inputs}
         scalars = [str(each) for each in outputs if each in g.active and not each.ndim]
         self.likely_seeded = frozenset(scalars or self.differentiable[:1])
         self.has_dropout = any(node.operator == "Dropout" for node in g.nodes)

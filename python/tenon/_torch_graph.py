@@ -31,13 +31,12 @@ _ELEMENT_TYPES = {
     torch.uint64: 13,
     torch.bfloat16: 16,
 }
-_WITHOUT_GRADIENTS = frozenset(
-    ["ArgMax", "ArgMin", "Detach", "IsInf", "IsNaN", "NonZero", "Shape"]
-    + ["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"]
-)
-_SIZE_OPERATORS = {"Add": "Add", "Mul": "Mul", "Max": "Max", "Min": "Min"} | dict.fromkeys(
-    ["Mod", "PythonMod"], "Mod"
-)
+_WITHOUT_GRADIENTS = {"ArgMax", "ArgMin", "Detach", "IsInf", "IsNaN", "NonZero", "Shape"}
+_WITHOUT_GRADIENTS |= {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+
+# By the name of SymPy's class.
+_SIZE_OPERATORS = {name: name for name in ("Add", "Mul", "Max", "Min", "Mod")}
+_SIZE_OPERATORS["PythonMod"] = "Mod"
 
 
 def element_type(dtype: torch.dtype) -> int:

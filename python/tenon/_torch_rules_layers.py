@@ -106,55 +106,57 @@ def _convolution(g: Graph, x: Value, weight: Value, bias: Value | None, *geometr
     return g.Conv(x, weight, bias or "", group=int(geometry[-1]), **options)
 
 
-def _pool(g: Graph, operator: str, x: Value, count: int, **lists: Any) -> str:
-    """Over the last `count` axes. The batch axis is optional."""
-    lists["strides"] = lists["strides"] or lists["kernel_shape"]
-    flags = {name: lists.pop(name) for name in list(lists) if isinstance(lists[name], bool)}
-    options = {name: _each_axis(values, count) for name, values in lists.items()}
-    options["pads"] = options["pads"] * 2
-    is_batched = x.ndim == count + 2
-    y = g.node(operator, 1, x if is_batched else g.Unsqueeze(x, g.sizes([0])), **options, **flags)
-    return y[0] if is_batched else g.Squeeze(y[0], g.sizes([0]))
+class _Windows:
+    """Those of a pool over the last `count` axes, before which the batch axis is optional."""
+
+    def __init__(
+        self,
+        count: int,
+        kernel: Any,
+        stride: Any = (),
+        padding: Any = 0,
+        dilation: Any = 1,
+        ceil_mode: bool = False,
+    ) -> None:
+        self.count, self.ceil_mode = count, ceil_mode
+        self.lists = [_each_axis(x, count) for x in (kernel, stride or kernel, padding, dilation)]
+
+    def result(self, x: Any) -> Any:
+        sizes = []
+        for n, kernel, stride, pad, gap in zip(x.shape[-self.count :], *self.lists, strict=True):
+            slack = n + 2 * pad - gap * (kernel - 1) - 1
+            last = (slack + stride - 1 if self.ceil_mode else slack) // stride
+            sizes.append(last if self.ceil_mode and last * stride >= n + pad else last + 1)
+        return x.new_empty([*x.shape[: -self.count], *sizes])
+
+    def pool(self, g: Graph, operator: str, x: Value, **options: Any) -> str:
+        kernel, strides, pads, dilations = self.lists
+        options |= {"kernel_shape": kernel, "strides": strides, "dilations": dilations}
+        source = x if x.ndim == self.count + 2 else g.Unsqueeze(x, g.sizes([0]))
+        (y,) = g.node(operator, 1, source, pads=pads * 2, ceil_mode=self.ceil_mode, **options)
+        return y if source is x else g.Squeeze(y, g.sizes([0]))
 
 
-@rule("max_pool2d max_pool3d")
-def _max_pool(
-    g: Graph,
-    x: Value,
-    kernel: Any,
-    stride: Any = (),
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-) -> str:
-    geometry = {"kernel_shape": kernel, "strides": stride, "pads": padding, "dilations": dilation}
-    return _pool(g, "MaxPool", x, int(g.operator[-2]), ceil_mode=ceil_mode, **geometry)
+def _add_pool_rules(count: int) -> None:
+    @rule(f"max_pool{count}d", result=lambda x, *geometry: _Windows(count, *geometry).result(x))
+    def max_pool(g: Graph, x: Value, *geometry: Any) -> str:
+        return _Windows(count, *geometry).pool(g, "MaxPool", x)
+
+    # After the kernel, stride and padding come ceil_mode, count_include_pad and another divisor.
+    def averaged(geometry: Sequence[Any]) -> _Windows:
+        return _Windows(count, *geometry[:3], ceil_mode=any(geometry[3:4]))  # type: ignore[misc]
+
+    @rule(
+        f"avg_pool{count}d",
+        when=lambda x, *geometry: len(geometry) < 6,
+        result=lambda x, *geometry: averaged(geometry).result(x),
+    )
+    def average_pool(g: Graph, x: Value, *geometry: Any) -> str:
+        return averaged(geometry).pool(g, "AveragePool", x, count_include_pad=all(geometry[4:]))
 
 
-def _max_pool_1d_result(
-    x: Any, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, *ceil_mode: bool
-) -> Any:
-    given = (kernel, 1), (stride or kernel, 1), (padding, 0), (dilation, 1)
-    geometry = [[other, *_each_axis(own, 1)] for own, other in given]
-    return torch.max_pool2d(x.unsqueeze(-2), *geometry, *ceil_mode).squeeze(-2)
-
-
-rule("max_pool1d", result=_max_pool_1d_result)(_max_pool)
-
-
-@rule("avg_pool2d avg_pool3d", when=lambda *arguments: len(arguments) < 7)  # no other divisor
-def _average_pool(
-    g: Graph,
-    x: Value,
-    kernel: Any,
-    stride: Any = (),
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-) -> str:
-    flags = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
-    geometry = {"kernel_shape": kernel, "strides": stride, "pads": padding}
-    return _pool(g, "AveragePool", x, int(g.operator[-2]), **geometry, **flags)
+for _count in (1, 2, 3):
+    _add_pool_rules(_count)
 
 
 # ---- Norms ----
@@ -370,9 +372,8 @@ def _recurrence(
 # ---- Losses ----
 
 
-def _has_plain_labels(scores: Any, labels: Any, *arguments: Any) -> bool:
-    is_smoothed = len(arguments) > 3 and arguments[3] != 0
-    return not labels.dtype.is_floating_point and not is_smoothed
+def _has_class_labels(scores: Any, labels: Any, *arguments: Any) -> bool:
+    return not labels.dtype.is_floating_point
 
 
 def _loss_result(scores: Any, labels: Any, weight: Any = None, reduction: int = 1, *_: Any) -> Any:
@@ -380,7 +381,7 @@ def _loss_result(scores: Any, labels: Any, weight: Any = None, reduction: int = 
     return scores.new_empty(shape, dtype=torch.float32 if _autocast_type(scores) else scores.dtype)
 
 
-@rule("cross_entropy_loss nll_loss_nd nll_loss", when=_has_plain_labels, result=_loss_result)
+@rule("cross_entropy_loss nll_loss_nd nll_loss", when=_has_class_labels, result=_loss_result)
 def _class_loss(
     g: Graph,
     scores: Value,
@@ -396,5 +397,44 @@ def _class_loss(
         operands = [g.Unsqueeze(operands[0], g.sizes([0])), g.reshape(operands[1], [1])]
     operands += [] if weight is None else [g.cast(weight, dtype)]
     loss = g.NegativeLogLikelihoodLoss if "nll" in g.operator else g.SoftmaxCrossEntropyLoss
-    y = loss(*operands, reduction=_REDUCTIONS[reduction], ignore_index=int(ignore_index))
+    options = {"reduction": _REDUCTIONS[reduction], "ignore_index": int(ignore_index)}
+    if label_smoothing:
+        # Each class's loss takes in a share of the mean loss over the classes.
+        own, mixed = g.LogSoftmax(operands[0], axis=1), g.cast(label_smoothing, dtype)
+        rest = [1] * max(scores.ndim - 2, 0)
+        factors = g.reshape(_or_filled(g, weight, 1, [1], dtype), [-1, *rest])
+        weighted = g.Mul(own, factors)
+        mean = g.ReduceMean(weighted, g.sizes([1]))
+        smoothed = g.Add(g.Mul(weighted, g.cast(1 - label_smoothing, dtype)), g.Mul(mean, mixed))
+        y = _smoothed_loss(g, smoothed, operands[1:], options)
+    else:
+        y = loss(*operands, **options)
     return g.reshape(y, g.result.shape) if scores.ndim == 1 else y
+
+
+def _smoothed_loss(g: Graph, weighted: str, labels: list[str], options: dict[str, Any]) -> str:
+    """`labels` has the classes' weights too, if any. Only a mean's divisor still lacks those."""
+    if options["reduction"] != "mean" or len(labels) == 1:
+        return g.NegativeLogLikelihoodLoss(weighted, labels[0], **options)
+    options = options | {"reduction": "sum"}
+    units = g.Expand(g.cast(-1, g.result.dtype), g.Shape(weighted))
+    total = g.NegativeLogLikelihoodLoss(weighted, labels[0], **options)
+    return g.Div(total, g.NegativeLogLikelihoodLoss(units, *labels, **options))
+
+
+@rule("binary_cross_entropy")
+def _binary_loss(
+    g: Graph, chance: Value, target: Value, weight: Value | None = None, reduction: int = 1
+) -> str:
+    """PyTorch bounds the logarithms and the gradient, so that chances of 0 and 1 give no NaN."""
+    dtype = wide(chance.dtype)
+    given, wanted, one, least = (g.cast(x, dtype) for x in (chance, target, 1, -100))
+    p = g.detach(given)
+    if_true, if_false = g.Max(g.Log(p), least), g.Max(g.Log(g.Sub(one, p)), least)
+    y = g.Sub(g.Mul(g.Sub(wanted, one), if_false), g.Mul(wanted, if_true))
+    spread = g.Max(g.Mul(p, g.Sub(one, p)), g.cast(1e-12, dtype))
+    y = g.Add(y, g.Mul(g.Sub(given, p), g.Div(g.Sub(p, g.detach(wanted)), spread)))
+    y = y if weight is None else g.Mul(y, g.cast(weight, dtype))
+    if _REDUCTIONS[reduction] != "none":
+        y = (g.ReduceMean if _REDUCTIONS[reduction] == "mean" else g.ReduceSum)(y, keepdims=0)
+    return narrowed(g, y, chance.dtype)

@@ -8,7 +8,11 @@ import torch
 
 from tenon._torch_graph import SYMBOLIC, Graph, Size, Value, rule
 
-_SAME_IN_ONNX = {name.lower(): name for name in ["Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Erf", "Exp", "HardSwish", "Log", "Mish", "Neg", "Reciprocal", "Relu", "Sigmoid", "Sign", "Sin", "Sinh", "Sqrt", "Tan", "Tanh"]}  # fmt: skip
+_FUNCTIONS = (
+    "Abs Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp HardSwish Log Mish Neg Reciprocal Relu "
+    "Sigmoid Sign Sin Sinh Sqrt Tan Tanh"
+)
+_SAME_IN_ONNX = {name.lower(): name for name in _FUNCTIONS.split()}
 _COMPARISONS = {
     "eq": "Equal",
     "ne": "Equal",
@@ -242,9 +246,9 @@ def _compare(g: Graph, a: Value, b: Any) -> str:
     dtype = torch.uint8 if dtype == torch.bool else dtype
     truth = g.node(_COMPARISONS[g.operator], 1, g.cast(a, dtype), g.cast(b, dtype))[0]
     # LayerDrop branches on `torch.rand([]) < probability`, also where that probability is 0.
-    if g.operator == "lt" and isinstance(b, (int, float)) and b <= 0:
-        if any(noise.value == a and noise.draw is torch.rand for noise in g.noises):
-            g.known_truths[truth] = False
+    is_uniform = any(noise.value == a and noise.draw is torch.rand for noise in g.noises)
+    if is_uniform and g.operator == "lt" and isinstance(b, (int, float)) and b <= 0:
+        g.known_truths[truth] = False
     return g.Not(truth) if g.operator == "ne" else truth
 
 
@@ -357,6 +361,39 @@ def _running_sum(g: Graph, x: Value, dim: int, dtype: Any = None) -> str:
     )
     terms = g.Unsqueeze(*_promoted(g, x), g.sizes([axis]))
     return _reduce(g, "Sum", g.Where(is_included, terms, *_promoted(g, 0)), [axis + 1], False)
+
+
+def _first_in_order(g: Graph, x: Value, dim: int, is_descending: bool) -> list[str]:
+    """Values and their places. An element's rank is the count of those before it, so this too is
+    quadratic in time, which suits the short axes of routers and beams."""
+    axis, shape = dim % x.ndim, g.result[0].shape
+    rest = [1] * (x.ndim - axis - 1)
+
+    def pairs(source: str, first: int) -> tuple[str, str]:
+        return g.Unsqueeze(source, g.sizes([first])), g.Unsqueeze(source, g.sizes([first + 1]))
+
+    keys = g.cast(x, torch.uint8) if x.dtype == torch.bool else g.detach(x)
+    if x.dtype.is_floating_point:  # PyTorch counts NaN as the largest.
+        keys = g.Where(g.IsNaN(keys), g.cast(math.inf, x.dtype), keys)
+    other, own = pairs(keys, axis)
+    places = g.reshape(g.iota(x.shape[axis]), [x.shape[axis], *rest])
+    other_place, own_place = pairs(places, 0)
+    wins_tie = g.And(g.Equal(other, own), g.Less(other_place, own_place))
+    is_before = g.Or((g.Greater if is_descending else g.Less)(other, own), wins_tie)
+    ranks = _reduce(g, "Sum", g.convert(is_before, torch.int64), [axis + 1], False)
+    order = g.ScatterElements(ranks, ranks, g.expand(places, x.shape), axis=axis)
+    order = g.slice(order, axis, 0, shape[axis])
+    return [g.GatherElements(x, order, axis=axis), order]
+
+
+@rule("topk", when=lambda x, *_: x.ndim)
+def _top(g: Graph, x: Value, k: Size, dim: int = -1, largest: bool = True, *_: bool) -> list[str]:
+    return _first_in_order(g, x, dim, largest)
+
+
+@rule("sort.default sort.stable", when=lambda x, *_, **__: x.ndim)
+def _sort(g: Graph, x: Value, dim: int = -1, descending: bool = False, **_: Any) -> list[str]:
+    return _first_in_order(g, x, dim, descending)
 
 
 # ---- Sources ----

@@ -1,4 +1,4 @@
-"""Serves the calls of one wrapped module, exporting and compiling it when no earlier export fits."""
+"""Serves the calls of one wrapped module, and exports it again when no earlier export fits."""
 
 import functools
 import warnings
@@ -120,8 +120,8 @@ class Runner:
         if signature[0] != last.signature[0]:
             cause = "an argument that is not a tensor"
         warnings.warn(
-            f"{type(self.module).__name__} has been exported {self.export_count} times, now because "
-            f"{cause} has changed. Each export takes time; keep numbers that change in tensors",
+            f"{type(self.module).__name__} has been exported {self.export_count} times, now for "
+            f"a change of {cause}. Each export takes time; keep numbers that change in tensors",
             RuntimeWarning,
             stacklevel=6,
         )

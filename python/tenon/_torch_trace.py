@@ -32,7 +32,7 @@ _IGNORED = frozenset(
 _READS_OF_DATA = frozenset(["is_nonzero", "item", "_local_scalar_dense", "equal", "allclose"])
 _OUT_OF_PLACE = {"normal_": "normal_functional"}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_DEVICE_QUERY = torch.ops.prim.device.default
+_QUERIES = frozenset(["prim::device", "is_contiguous", "numel", "size", "storage_offset", "stride"])
 _DATA_DEPENDENCE = (
     "it turns a tensor's data into Python values, as `if tensor:` and `.item()` do, and an export "
     "cannot follow those; compute with tensors instead, for instance by torch.where"
@@ -190,14 +190,12 @@ class Trace(TorchDispatchMode):
     def __torch_dispatch__(
         self, function: Any, types: Any, arguments: Sequence[Any] = (), options: Any = None
     ) -> Any:
-        if function is _DEVICE_QUERY:
-            return function(*arguments)
         options = options or {}
         name, rule = _identify(function)
+        if name in _QUERIES or function.namespace == "profiler":
+            return function(*arguments, **options)
         if name in _IGNORED:
             return None
-        if function.namespace == "profiler":
-            return function(*arguments, **options)
         if name == "lift_fresh":
             return self._embed(function, arguments[0])
         if name in _READS_OF_DATA:
@@ -259,7 +257,12 @@ class Trace(TorchDispatchMode):
         return truth
 
     def _change(self, function: Any, name: str, arguments: Sequence[Any], options: Any) -> Any:
-        """An operator in place is the ordinary one, and then a write."""
+        """An operator in place, or with `out`, is the ordinary one and then a write."""
+        if "out" in options:
+            others = {key: value for key, value in options.items() if key != "out"}
+            with self:
+                result = function.overloadpacket(*arguments, **others)
+            return self._store(options["out"], result)
         twin = getattr(torch.ops.aten, _OUT_OF_PLACE.get(name, name.removesuffix("_")), None)
         if not name.endswith("_") or twin is None or not isinstance(arguments[0], torch.Tensor):
             return self._decompose(function, arguments, options)
@@ -271,18 +274,23 @@ class Trace(TorchDispatchMode):
             arguments = [*arguments, 0.5]
         with self:
             result = twin(*arguments, **options)
-        if is_reshaping:
-            if name != "detach_":
-                function(*arguments, **options)
-            self._bind(target, variable_of(result))
-        elif result is not arguments[0]:
-            if result.shape != target.shape:
-                raise UnsupportedError(f"the result of {name} does not have its target's shape")
-            if target.constant is not None:
-                self._fake_mode.fake_tensor_converter.invalidate_constant_aliases(target.constant)
-            new = self.graph.cast(variable_of(result).read(), target.dtype)
-            variable_of(target).write(self.graph, new, not torch.is_grad_enabled())
-        return arguments[0]
+        if not is_reshaping:
+            return self._store(arguments[0], result)
+        if name != "detach_":
+            function(*arguments, **options)
+        return self._bind(target, variable_of(result))
+
+    def _store(self, tensor: Any, result: Any) -> Any:
+        if result is tensor:
+            return tensor
+        target = self._as_fake(tensor)
+        if result.shape != target.shape:
+            raise UnsupportedError("it writes a result into a tensor of another shape")
+        if target.constant is not None:
+            self._fake_mode.fake_tensor_converter.invalidate_constant_aliases(target.constant)
+        new = self.graph.cast(variable_of(self._as_fake(result)).read(), target.dtype)
+        variable_of(target).write(self.graph, new, not torch.is_grad_enabled())
+        return tensor
 
     def _decompose(self, function: Any, arguments: Sequence[Any], options: Any) -> Any:
         is_composite = function.has_kernel_for_dispatch_key(_COMPOSITE)

@@ -4,6 +4,7 @@ run's outputs into all that `forward` would have returned and changed."""
 import functools
 import gc
 import operator
+import random
 import threading
 import traceback
 import warnings
@@ -11,6 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch._dynamo.source import LocalSource
 from torch._subclasses.fake_tensor import FakeTensor
@@ -41,6 +43,11 @@ def _symbolic_shapes(trace: Trace, tensors: Sequence[Any]) -> list[list[Any]]:
         return trace.shapes.create_symintnode(made, hint=size, source=source)
 
     return [[symbol(size) if size > 1 else size for size in tensor.shape] for tensor in tensors]
+
+
+def _other_generators() -> object:
+    """The states of those that a trace does not follow."""
+    return random.getstate(), [np.asarray(part).tobytes() for part in np.random.get_state()]
 
 
 def _identity(nest: object) -> tuple[Structure, list[Any], list[int]]:
@@ -103,12 +110,17 @@ class Export:
                     f"its submodule {snapshot.backward_hooks[0]} has a backward hook, which Tenon "
                     "cannot call; put hooks on parameters or on the wrapper"
                 )
-            shapes = _symbolic_shapes(trace, tensors)
+            shapes, generators = _symbolic_shapes(trace, tensors), _other_generators()
             try:
                 self._trace(trace, snapshot, module.forward, structure, tensors, shapes)
             except Exception as error:
                 raise UnsupportedError(_explain(error)) from error
         self._check_side_effects(trace, snapshot)
+        if _other_generators() != generators:
+            _warn(
+                "forward draws from Python's or NumPy's generator, and every call will have the "
+                "numbers that the export drew; draw them with torch.rand instead"
+            )
 
         self._sizes = [size for shape in shapes for size in shape]
         guards = trace.shapes.produce_guards_expression(self._sizes, ignore_static=False)

@@ -91,7 +91,7 @@ def _expm1(g: Graph, x: Value) -> str:
 @rule("isnan isinf")
 def _classify(g: Graph, x: Value) -> str:
     if not x.dtype.is_floating_point:
-        return _zeros(g)
+        return g.expand(g.cast(False, torch.bool), x.shape)
     return g.IsNaN(x) if g.operator == "isnan" else g.IsInf(x)
 
 
@@ -164,7 +164,7 @@ def _hard_tanh(g: Graph, x: Value, min_val: float = -1, max_val: float = 1) -> s
 
 def _loses_digits(operand: Any, dtype: torch.dtype) -> bool:
     if isinstance(operand, Value):
-        return operand.dtype.is_floating_point and operand.dtype != dtype
+        return bool(operand.dtype.is_floating_point and operand.dtype != dtype)
     if isinstance(operand, SYMBOLIC):
         return True
     return not (math.frexp(operand)[0] * 256).is_integer() or not 2**-14 < abs(operand) < 2**15

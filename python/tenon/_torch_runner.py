@@ -77,7 +77,7 @@ class Runner:
                 raise UnsupportedError(
                     f"{problem}. With fallback=True, PyTorch runs such a module"
                 ) from error
-            warnings.warn(f"{problem}. PyTorch runs it instead", RuntimeWarning, stacklevel=5)
+            warnings.warn(f"{problem}. PyTorch runs it instead", RuntimeWarning, stacklevel=6)
         returned = self.module.forward(*arguments, **options)
         # Only now is it certain that the arguments were not at fault.
         self._refused.add((signature, self.module.training))
@@ -123,5 +123,5 @@ class Runner:
             f"{type(self.module).__name__} has been exported {self.export_count} times, now for "
             f"a change of {cause}. Each export takes time; keep numbers that change in tensors",
             RuntimeWarning,
-            stacklevel=6,
+            stacklevel=7,
         )

@@ -41,7 +41,7 @@ class Module(torch.nn.Module):  # type: ignore[name-defined]
             raise InvalidArgumentError(
                 f"expected a torch.nn.Module that is not TorchScript, not {type(module).__name__}"
             )
-        return object.__new__(_wrapper_class(type(module)))
+        return object.__new__(_wrapper_class(module.__class__))
 
     def __init__(
         self,
@@ -92,6 +92,7 @@ class _Forward:
 
     def __init__(self, original: Any) -> None:
         @functools.wraps(original)  # Trainers read the signature, to choose what to pass.
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
         def forward(self: Module, /, *arguments: Any, **options: Any) -> Any:
             return self._tenon_runner(*arguments, **options)
 

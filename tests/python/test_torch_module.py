@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import pickle
+import random
 import subprocess
 import sys
 import weakref
@@ -354,6 +355,14 @@ def test_torch_dropout_follows_the_seed_and_the_mode(device):
     assert wrapped.eval()(x).equal(x)
 
 
+def test_torch_whole_channels_are_dropped_anew_at_each_call(device):
+    wrapped = tenon.torch.Module(nn.Dropout2d(0.25, inplace=True), device=device)
+    first, second = (wrapped(torch.ones(40, 100, 2, 3)) for _ in range(2))
+    assert first.equal(first[..., :1, :1].expand_as(first)) and not first.equal(second)
+    assert_close(first.unique(), torch.tensor([0, 4 / 3]))
+    assert abs((first[..., 0, 0] == 0).sum() - 1000) < 120
+
+
 def test_torch_attention_drops_its_weights(device):
     attend = functional.scaled_dot_product_attention
     model = Formula(lambda _, q, k, v: attend(q, k, v, dropout_p=0.5))
@@ -428,13 +437,15 @@ def test_torch_forward_hooks(device):
         pair[1](x)
 
 
-def test_torch_counter_is_reported(device):
+def test_torch_python_that_runs_only_once_is_reported(device):
     def forward(m, x):
         m.calls += 1
-        return x * 2
+        return x * random.random()
 
-    with pytest.warns(RuntimeWarning, match="changes the number calls"):
+    with pytest.warns(RuntimeWarning) as warned:
         tenon.torch.Module(Formula(forward, calls=0), device=device)(torch.ones(2))
+    counter, generator = (str(each.message) for each in warned)
+    assert "changes the number calls" in counter and "Python's or NumPy's generator" in generator
 
 
 def reversed_gradient(x):

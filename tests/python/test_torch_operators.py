@@ -59,7 +59,7 @@ FORMULAS = {
         F.conv2d(x[:, None], y[0, :3].view(2, 1, 3, 3), padding="same", dilation=2),
         F.max_pool1d(x.mT, 2), F.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.avg_pool1d(x, 2),
         F.avg_pool2d(x[None], 3, 2, 1, False, False), F.adaptive_avg_pool2d(x, 1),
-        F.adaptive_avg_pool1d(x, 4)""",
+        F.adaptive_avg_pool1d(x, 4), F.max_pool2d(x - x.detach(), 2)""",
     "resizing": """F.interpolate(x, scale_factor=2), F.pixel_shuffle(x.mT[:, :4, None], 2),
         F.interpolate(x[None, :, :3], (5, 4), mode="bilinear")""",
     "attention": """A(x, y, y), A(x, y, y[..., :2], is_causal=True, scale=0.3),

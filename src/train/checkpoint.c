@@ -137,13 +137,13 @@ static void read_progress(tenon_trainer *trainer)
         tn_raise(&trainer->arena, TENON_INVALID_ARGUMENT,
                  "the checkpoint holds the state of another optimizer; go on with that one, or export the "
                  "model and train the export");
-    int64_t exponent = read_number(trainer, SCALE_EXPONENT);
+    int64_t exponent = read_number(trainer, SCALE_EXPONENT), steps = read_number(trainer, STEPS_AT_SCALE);
     if (!progress->scales_loss && exponent != 0 && progress->pending_batches)
         tn_raise(&trainer->arena, TENON_INVALID_ARGUMENT,
                  "the checkpoint holds scaled gradients; finish its step before changing the precision");
     if (progress->scales_loss) {
         trainer->scale_exponent = exponent;
-        trainer->steps_at_scale = read_number(trainer, STEPS_AT_SCALE);
+        trainer->steps_at_scale = steps;
         progress->loss_scale = ldexp(1, (int)exponent);
     }
 }
@@ -264,8 +264,12 @@ static void add_progress(saving *job)
     for (int i = 0; i < NUMBER_COUNT; i++)
         TN_PUSH(&job->arena, &job->metadata,
                 (tenon_option){numbers[i].key, tn_format(&job->arena, "%" PRId64, values[i])});
+}
+
+static void add_options(saving *job)
+{
     int count = 0;
-    for (const tenon_option *option = trainer->settings.options; option->key; option++) {
+    for (const tenon_option *option = job->trainer->settings.options; option->key; option++) {
         if (tn_is_saved_option(option->key))
             TN_PUSH(&job->arena, &job->metadata,
                     (tenon_option){tn_format(&job->arena, OPTION_PREFIX "%d/%s", count++, option->key),
@@ -309,8 +313,10 @@ static void list_contents(void *argument)
     for (int i = 0; job->has_state && i < trainer->variables.count; i++)
         add_state(job, &trainer->variables.items[i]);
     if (job->has_state) {
-        add_progress(job);
         add_notes(job);
+        add_options(job);
+        /* Last, so that a file that is cut short between two entries lacks one that it must have. */
+        add_progress(job);
     }
     TN_PUSH(&job->arena, &job->metadata, (tenon_option){NULL, NULL});
 }

@@ -1,5 +1,7 @@
 /* Telling constants from weights. Exporters store both as initializers, so this goes by how the graph uses
  * them. */
+#include <math.h>
+
 #include "base/tensor.h"
 #include "train/trainer.h"
 
@@ -165,6 +167,28 @@ static bool is_mask(const tn_onnx_tensor *tensor)
     return hides;
 }
 
+/* Whether its rows hold the sines and cosines of their positions, in any order, as the tables of Whisper's
+ * encoder and of the first transformer do. The first row then has as many ones as zeros, and in every row the
+ * squares add up to half its width. */
+static bool is_table_of_sinusoids(const tn_onnx_tensor *tensor)
+{
+    int64_t width = tensor->shape[tensor->rank - 1], count = tn_element_count(tensor->rank, tensor->shape);
+    bool has_fractions = false;
+    double squares = 0;
+    for (int64_t i = 0; i < count; i++) {
+        double value = tn_scalar_load(tensor->dtype, tensor->data, i).real;
+        bool is_whole = value == 0 || value == 1;
+        if (!(fabs(value) <= 1) || (i < width && !is_whole))
+            return false;
+        has_fractions |= !is_whole;
+        squares = (i % width ? squares : 0) + value * value;
+        /* The table may have been rounded to 16 bits. */
+        if (i % width == width - 1 && fabs(2 * squares / (double)width - 1) > 0.01)
+            return false;
+    }
+    return has_fractions;
+}
+
 static const char *judge(const tn_onnx_tensor *tensor, const tn_map *angles, const tn_map *layer_operands)
 {
     const char *name = tensor->name;
@@ -175,6 +199,8 @@ static const char *judge(const tn_onnx_tensor *tensor, const tn_map *angles, con
     bool is_of_a_layer = has(layer_operands, name) || ends_with(name, "weight") || ends_with(name, "bias");
     if (tensor->rank == 0 || (tn_element_count(tensor->rank, tensor->shape) == 1 && !is_of_a_layer))
         return "it is a scalar";
+    if (is_table_of_sinusoids(tensor))
+        return "it holds the sines and cosines of positions";
     return has(angles, name) ? is_frequency : is_mask(tensor) ? "it is a mask" : NULL;
 }
 

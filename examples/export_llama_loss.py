@@ -1,4 +1,4 @@
-"""Writes llama_loss/: a two-layer Llama with random weights, one batch, and PyTorch's loss for it.
+"""Writes llama_loss/: a two-layer Llama with random weights, one batch, and PyTorch's answers.
 
 After `make test`, run it from the project's root:
 
@@ -11,12 +11,21 @@ from pathlib import Path
 
 import onnx
 
+from tests.zoo.case import BATCH_SEQ, fields
 from tests.zoo.decoders import llama_loss
 from tests.zoo.export import write_case
 
+
+def with_logits():
+    """train_llama.c samples from them."""
+    outputs = {"loss": "", "logits": BATCH_SEQ}
+    call = fields(*outputs, use_cache=False)
+    return replace(llama_loss(full=False), call=call, outputs=outputs, sets=[(3, 19)])
+
+
 folder = Path(__file__).parent / "llama_loss"
 shutil.rmtree(folder, ignore_errors=True)
-write_case(lambda: replace(llama_loss(full=False), sets=[(3, 19)]), "dynamo", folder)
+write_case(with_logits, "dynamo", folder)
 
 # The exporter's metadata holds stack traces, with the paths of the machine that ran it.
 model = onnx.load(folder / "model.onnx")

@@ -1,6 +1,7 @@
 # Shortcuts over CMake, pytest and the linters. All that they build or install goes under build/.
 #
 #   make demo       run a small Llama with its loss; needs only a C compiler and CMake
+#   make train      train that Llama on a text, in C, until it writes words
 #   make test       install what the tests need, and run them all
 #   make quick      the tests that are not marked slow
 #   make sanitize   those again, under AddressSanitizer and UndefinedBehaviorSanitizer
@@ -20,12 +21,17 @@ export PYTHONPATH := $(CURDIR)/build/test/python
 export TENON_COMMAND := $(CURDIR)/build/test/tenon
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo test quick sanitize lint bench models test-build sanitize-build clean
+.PHONY: demo train test quick sanitize lint bench models test-build sanitize-build clean
 
 demo:
 	cmake -S . -B build/release
 	MAKEFLAGS=-s cmake --build build/release --parallel $(JOBS) --target llama_loss tenon_command
 	cd examples/llama_loss && ../../build/release/examples/llama_loss
+
+train:
+	cmake -S . -B build/release
+	MAKEFLAGS=-s cmake --build build/release --parallel $(JOBS) --target train_llama
+	build/release/examples/train_llama examples/llama_loss/model.onnx examples/train_llama.txt build/trained_llama.onnx
 
 quick: SELECT := -m "not slow"
 test quick: test-build models
@@ -58,6 +64,7 @@ clean:
 
 models: build/venv/ready
 	$(TOOLS)/python -m tests.zoo
+	$(TOOLS)/python -m tests.zoo.training
 
 sanitize-build: FLAVOUR := -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-O1 -DTENON_SANITIZE=address,undefined
 test-build sanitize-build: %-build: build/venv/ready build/cmocka/ready

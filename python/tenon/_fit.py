@@ -45,6 +45,10 @@ class Run:
             raise InvalidArgumentError(
                 f'the checkpoint "{self.checkpoint}" cannot be written; make its folder first'
             )
+        if self.evaluation is not None:
+            # Data that the model refuses should not wait for the end of an epoch to say so.
+            for feed, _ in itertools.islice(self.evaluation.epoch(0, 0), 1):
+                self.trainer.evaluate(feed)
         self._group = self.trainer._group
         self._leads = self._group is None or self._group.rank == 0
         self._history = History()
@@ -138,7 +142,7 @@ class Run:
         if self._group:
             total, count = self._group.add_up(total, count)
         if not count:
-            raise InvalidArgumentError("the evaluation data ran out; give a list, not an iterator")
+            raise InvalidArgumentError("the evaluation data has no batches")
         self._history.evaluations[step] = total / count
         self._show(0)
 

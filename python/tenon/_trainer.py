@@ -263,6 +263,10 @@ class Trainer:
     def _read_data(
         self, data: Data, evaluation: Data | None, batch_size: int | None, shuffle: bool | None
     ) -> tuple[Rows | Feeds, Rows | Feeds | None]:
+        if isinstance(evaluation, Iterator):
+            raise InvalidArgumentError(
+                "evaluation data is read many times; give a list, not an iterator"
+            )
         noted_size = self.notes.get("batch_size", "")
         size = positive(batch_size, "batch_size") or (
             int(noted_size) if noted_size.isdecimal() else None

@@ -16,6 +16,7 @@ class Tape:
         of: The outputs whose gradients `backward` will be given.
         by: The inputs whose gradients it will be asked for.
         seed: Of the random numbers.
+        as_torch: Give torch tensors even if the feed has none.
     """
 
     def __init__(
@@ -26,8 +27,10 @@ class Tape:
         of: Iterable[str],
         by: Iterable[str],
         seed: int = 0,
+        as_torch: bool = False,
     ) -> None:
-        converted, self._placement = _tensors.convert_feed(feed, {})
+        converted, placement = _tensors.convert_feed(feed, {})
+        self._placement = placement._replace(as_torch=as_torch or placement.as_torch)
         names = tuple(map(_name_bytes, of)), tuple(map(_name_bytes, by))
         outputs, self._tape = _core.forward(
             program, tuple(output_names), converted, self._placement, *names, seed

@@ -161,7 +161,9 @@ def run(program: "_core._Program", export: Export, feed: dict[str, Any]) -> Sequ
         outputs: Sequence[Any] = _Join.apply(call, feed, token)
         return outputs
     if export.has_dropout:
-        return Tape(program, export.outputs, feed, (), (), _draw_seed(export)).outputs
+        return Tape(
+            program, export.outputs, feed, (), (), _draw_seed(export), as_torch=True
+        ).outputs
     converted, placement = _tensors.convert_feed(feed, {})
     placement = placement._replace(as_torch=True)
     return _tensors.to_torch(_core.run(program, export.outputs, converted, placement) or [])

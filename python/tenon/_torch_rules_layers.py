@@ -8,7 +8,7 @@ import torch
 
 from tenon._torch_graph import Graph, Size, Value, rule
 from tenon._torch_rules_math import narrowed, wide
-from tenon._torch_rules_movement import transpose
+from tenon._torch_rules_movement import flip, transpose
 
 _REDUCTIONS = ("none", "mean", "sum")
 
@@ -87,23 +87,67 @@ def _each_axis(values: Size | Sequence[Size], count: int) -> list[int]:
     return listed * count if len(listed) == 1 else listed
 
 
+class _Convolution:
+    """The arguments of aten.convolution that follow its tensors."""
+
+    def __init__(self, rank: int, *geometry: Any) -> None:
+        strides, pads, dilations, self.is_transposed, extras, groups = geometry
+        self.strides, self.pads, self.dilations, self.extras = (
+            _each_axis(each, rank - 2) for each in (strides, pads, dilations, extras)
+        )
+        self.groups = int(groups)
+
+    def spans(self, weight: Any) -> list[Size]:
+        """From a window's first element to its last."""
+        return [gap * (k - 1) for gap, k in zip(self.dilations, weight.shape[2:], strict=True)]
+
+
 def _convolution_result(x: Any, weight: Any, bias: Any, *geometry: Any) -> Any:
-    strides, pads, dilations = (_each_axis(each, x.ndim - 2) for each in geometry[:3])
-    channels = weight.shape[1] * geometry[-1]
+    c = _Convolution(x.ndim, *geometry)
+    taken, given = weight.shape[1] * c.groups, weight.shape[0]
+    axes = zip(x.shape[2:], c.spans(weight), c.strides, c.pads, c.extras, strict=True)
+    if c.is_transposed:
+        taken, given = given, taken
+        sizes = [(n - 1) * step + span + 1 - 2 * pad + extra for n, span, step, pad, extra in axes]
+    else:
+        sizes = [(n + 2 * pad - span - 1) // step + 1 for n, span, step, pad, _ in axes]
     torch._check(
-        x.shape[1] == channels,
-        lambda: f"a convolution takes {channels} channels, but is given {int(x.shape[1])}",
+        x.shape[1] == taken,
+        lambda: f"a convolution takes {taken} channels, but is given {int(x.shape[1])}",
     )
-    axes = zip(x.shape[2:], weight.shape[2:], strides, pads, dilations, strict=True)
-    sizes = [(n + 2 * pad - gap * (k - 1) - 1) // stride + 1 for n, k, stride, pad, gap in axes]
-    return x.new_empty([x.shape[0], weight.shape[0], *sizes])
+    return x.new_empty([x.shape[0], given, *sizes])
 
 
-@rule("convolution", when=lambda *arguments: not arguments[6], result=_convolution_result)
+@rule("convolution", result=_convolution_result)
 def _convolution(g: Graph, x: Value, weight: Value, bias: Value | None, *geometry: Any) -> str:
-    strides, pads, dilations = (_each_axis(each, x.ndim - 2) for each in geometry[:3])
-    options = {"strides": strides, "pads": pads * 2, "dilations": dilations}
-    return g.Conv(x, weight, bias or "", group=int(geometry[-1]), **options)
+    c = _Convolution(x.ndim, *geometry)
+    options = {"group": c.groups, "dilations": c.dilations}
+    if c.is_transposed:
+        return g.Conv(_spread_out(g, x, weight, c), _turned(g, weight, c), bias or "", **options)
+    return g.Conv(x, weight, bias or "", strides=c.strides, pads=c.pads * 2, **options)
+
+
+def _spread_out(g: Graph, x: Value, weight: Value, c: _Convolution) -> str:
+    """With zeros between and around its elements, as a transposed convolution sees it."""
+    split = [*x.shape[:2], *(size for n in x.shape[2:] for size in (n, 1))]
+    gaps = [0, 0, *(size for step in c.strides for size in (0, step - 1))]
+    spread = g.Pad(g.reshape(x, split), g.sizes([0] * len(split) + gaps))
+    sizes = [n * step for n, step in zip(x.shape[2:], c.strides, strict=True)]
+    before = [span - pad for span, pad in zip(c.spans(weight), c.pads, strict=True)]
+    after = [
+        n + extra - step + 1 for n, extra, step in zip(before, c.extras, c.strides, strict=True)
+    ]
+    return g.Pad(g.reshape(spread, [*x.shape[:2], *sizes]), g.sizes([0, 0, *before, 0, 0, *after]))
+
+
+def _turned(g: Graph, weight: Value, c: _Convolution) -> str:
+    """With its windows reversed, and each group's input and output channels swapped."""
+    taken, given, *window = weight.shape
+    grouped = g.reshape(
+        flip(g, weight, range(2, weight.ndim)), [c.groups, taken // c.groups, given, -1]
+    )
+    swapped = g.Transpose(grouped, perm=[0, 2, 1, 3])
+    return g.reshape(swapped, [c.groups * given, taken // c.groups, *window])
 
 
 class _Windows:

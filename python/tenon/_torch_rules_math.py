@@ -1,5 +1,6 @@
 """Rules for ATen's elementwise functions, reductions and sources of numbers."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -66,6 +67,11 @@ def _logarithm(g: Graph, x: Value) -> str:
     dtype = g.result.dtype
     natural, base = g.Log(g.cast(x, wide(dtype))), int(g.operator.removeprefix("log"))
     return narrowed(g, g.Div(natural, g.cast(math.log(base), wide(dtype))), dtype)
+
+
+@rule("exp2")
+def _power_of_two(g: Graph, x: Value) -> str:
+    return g.Pow(*_promoted(g, 2, x))
 
 
 @rule("log1p")
@@ -224,6 +230,19 @@ def _remainder(g: Graph, a: Any, b: Any) -> str:
     return g.Where(g.Less(g.Mul(rest, g.Sign(b)), zero), g.Add(rest, b), rest)
 
 
+@rule("atan2")
+def _angle(g: Graph, y: Value, x: Value) -> str:
+    """From the ratio that is at most 1, so that neither axis divides by 0."""
+    rise, run, zero, one, right_angle = _promoted(g, y, x, 0, 1, math.pi / 2)
+    is_steep = g.Greater(g.Abs(rise), g.Abs(run))
+    larger = g.Where(is_steep, rise, run)
+    ratio = g.Div(g.Where(is_steep, run, rise), g.Where(g.Equal(larger, zero), one, larger))
+    is_below = g.Or(g.Less(rise, zero), g.Less(g.Reciprocal(rise), zero))  # -0 too
+    angle, quarter = g.Atan(ratio), g.Where(is_below, g.Neg(right_angle), right_angle)
+    shallow = g.Where(g.Less(run, zero), g.Add(angle, g.Add(quarter, quarter)), angle)
+    return g.Where(is_steep, g.Sub(quarter, angle), shallow)
+
+
 @rule("logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor")
 def _logic(g: Graph, a: Any, b: Any) -> str:
     prefix = "" if g.result.dtype == torch.bool else "Bitwise"
@@ -319,17 +338,20 @@ def _root(g: Graph, x: str, degree: float, dtype: torch.dtype) -> str:
     return g.Where(is_zero, zero, root)
 
 
-@rule("var.correction std.correction")
+@rule("var.correction std.correction var_mean.correction std_mean.correction")
 def _spread(
     g: Graph, x: Value, dim: Any = None, correction: Any = None, keepdim: bool = False
-) -> str:
+) -> list[str]:
     axes, dtype = _axes(x, dim), wide(x.dtype)
     values = g.cast(x, dtype)
     deviation = g.Sub(values, _reduce(g, "Mean", values, axes, True))
     count = g.cast(math.prod(x.shape[axis] for axis in axes), dtype)
     freedom = g.Relu(g.Sub(count, g.cast(1 if correction is None else correction, dtype)))
     variance = g.Div(_reduce(g, "Sum", g.Mul(deviation, deviation), axes, keepdim), freedom)
-    return narrowed(g, variance if g.operator == "var" else _root(g, variance, 2, dtype), x.dtype)
+    results = [variance if g.operator.startswith("var") else _root(g, variance, 2, dtype)]
+    if g.operator.endswith("mean"):
+        results.append(_reduce(g, "Mean", values, axes, keepdim))
+    return [narrowed(g, each, x.dtype) for each in results]
 
 
 @rule("linalg_vector_norm", when=lambda x, ord=2, *_, **__: ord >= 1)
@@ -344,6 +366,17 @@ def _norm(
         powers = g.Pow(sizes, g.cast(ord, computed))
         norm = _root(g, _reduce(g, "Sum", powers, axes, keepdim), ord, computed)
     return narrowed(g, norm, g.result.dtype)
+
+
+def _distances_result(a: Any, b: Any, *options: Any) -> Any:
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return a.new_empty([*batch, a.shape[-2], b.shape[-2]])
+
+
+@rule("cdist", when=lambda a, b, p=2, *_: p >= 1, result=_distances_result)
+def _distances(g: Graph, a: Value, b: Value, p: float = 2, compute_mode: Any = None) -> Any:
+    differences = g.Sub(g.Unsqueeze(a, g.sizes([-2])), g.Unsqueeze(b, g.sizes([-3])))
+    return _norm(g, Value(differences, [*g.result.shape, a.shape[-1]], a.dtype), p, -1)
 
 
 @rule("softmax.int _softmax log_softmax.int _log_softmax", when=lambda x, *_, **__: x.ndim)
@@ -452,6 +485,20 @@ def _has_no_generator(*arguments: Any, generator: Any = None, **options: Any) ->
 @rule("rand rand_like randn randn_like", when=_has_no_generator)
 def _random(g: Graph, shape: Any, **options: Any) -> str:
     return g.noise(torch.randn if g.operator.startswith("randn") else torch.rand, g.result)
+
+
+def _has_fixed_bounds(*arguments: Any, **options: Any) -> bool:
+    return _has_no_generator(**options) and all(type(each) is int for each in arguments[:-1])
+
+
+@rule("randint", when=_has_fixed_bounds)
+def _random_integers(g: Graph, *arguments: Any, **options: Any) -> str:
+    return g.noise(functools.partial(torch.randint, *arguments[:-1]), g.result)
+
+
+@rule("randperm", when=_has_no_generator)
+def _random_order(g: Graph, count: Size, **options: Any) -> str:
+    return g.noise(lambda shape, **where: torch.randperm(*shape, **where), g.result)
 
 
 @rule("uniform", when=_has_no_generator)

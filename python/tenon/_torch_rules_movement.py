@@ -142,7 +142,7 @@ def _repeat(g: Graph, x: Value, repeats: Sequence[Size]) -> str:
 
 
 @rule("flip")
-def _flip(g: Graph, x: Value, dims: Sequence[int]) -> str:
+def flip(g: Graph, x: Value, dims: Sequence[int]) -> str:
     y: str = x
     for axis in dims if x.ndim else ():
         y = g.slice(y, axis, -1, -_END, -1)
@@ -186,6 +186,28 @@ def _scatter(g: Graph, x: Value, dim: int, index: Value, source: Any) -> str:
         updates = g.expand(g.cast(source, x.dtype), index.shape)
     reduction = "add" if g.operator == "scatter_add" else "none"
     return g.ScatterElements(x, index, updates, axis=dim, reduction=reduction)
+
+
+def _marked_places(g: Graph, mask: Value, shape: Sequence[Size]) -> str:
+    """Where a mask that is broadcast to this shape is true, as one flat index each."""
+    return g.Squeeze(g.NonZero(_flat(g, mask, shape)), g.sizes([0]))
+
+
+def _flat(g: Graph, x: Value, shape: Sequence[Size]) -> str:
+    return g.reshape(g.expand(x, shape), [math.prod(shape)])
+
+
+@rule("masked_select", when=lambda x, mask: mask.ndim <= x.ndim)
+def _masked_select(g: Graph, x: Value, mask: Value) -> str:
+    shape = torch.broadcast_shapes(x.shape, mask.shape)
+    return g.Gather(_flat(g, x, shape), _marked_places(g, mask, shape))
+
+
+@rule("masked_scatter", result=lambda x, *_: x.new_empty(x.shape))
+def _masked_scatter(g: Graph, x: Value, mask: Value, source: Value) -> str:
+    places = _marked_places(g, mask, x.shape)
+    updates = g.Slice(_flat(g, source, source.shape), g.sizes([0]), g.Shape(places))
+    return g.reshape(g.ScatterElements(_flat(g, x, x.shape), places, updates), x.shape)
 
 
 class _Indexing:

@@ -41,6 +41,10 @@ class Module(torch.nn.Module):  # type: ignore[name-defined]
             raise InvalidArgumentError(
                 f"expected a torch.nn.Module that is not TorchScript, not {type(module).__name__}"
             )
+        if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+            raise InvalidArgumentError(
+                "the module has lazy layers; call it once before wrapping it"
+            )
         return object.__new__(_wrapper_class(module.__class__))
 
     def __init__(

@@ -116,7 +116,18 @@ def test_torch_bad_option_is_refused_at_once(options):
         tenon.torch.Module(perceptron(), **options)
 
 
+@pytest.mark.parametrize("make", [lambda: nn.LazyLinear(3), lambda: torch.sin])
+def test_torch_only_a_finished_module_can_be_wrapped(make):
+    with pytest.raises(tenon.InvalidArgumentError):
+        tenon.torch.Module(make())
+
+
 # ---- Calls ----
+
+
+def test_torch_module_needs_no_input(device):
+    model = Formula(lambda _: (torch.arange(3), functional.dropout(torch.ones(4), 1.0)))
+    assert_same(*twins(model, device))
 
 
 def test_torch_arguments_and_results_keep_their_structure(device):

@@ -138,6 +138,23 @@ static void several_blocks_and_steps(void **state)
                        variant / 2);
 }
 
+static void large_and_not_packed(void **state)
+{
+    static const int64_t sizes[][3] = {
+        {64, 192, 64}, {97, 208, 601}, {150, 203, 67}, {70, 600, 70}, {1200, 67, 260}};
+    for (int i = 0; i < TN_COUNT_OF(sizes); i++)
+        for (int variant = 0; variant < 4; variant++)
+            check_gemm(state, (tn_gemm){.m = sizes[i][0], .n = sizes[i][1], .k = sizes[i][2]},
+                       variant / 2 ? COLUMN_MAJOR : ROW_MAJOR, variant % 2 ? COLUMN_MAJOR : ROW_MAJOR, false);
+    for (int i = 0; i < 16; i++) {
+        tn_gemm gemm = {.batch_rank = 2, .batch = {1, 2}};
+        gemm.m = random_between(64, 120);
+        gemm.n = random_between(192, 210);
+        gemm.k = random_between(64, 90);
+        check_gemm(state, gemm, ANY_LAYOUT, ANY_LAYOUT, false);
+    }
+}
+
 static void reports_lack_of_memory(void **state)
 {
     float one = 1, result = 0;
@@ -158,6 +175,7 @@ int main(void)
         cmocka_unit_test(empty_sizes),
         cmocka_unit_test(strided_and_broadcast_stacks),
         cmocka_unit_test(several_blocks_and_steps),
+        cmocka_unit_test(large_and_not_packed),
         cmocka_unit_test(reports_lack_of_memory),
     };
     return cmocka_run_group_tests(tests, create_pools, free_pools);

@@ -21,12 +21,21 @@ typedef struct tn_tile {
     int64_t columns;
 } tn_tile;
 
+#define TN_MAX_SINK_ARRAYS 6
+
 /* Where a dense result goes: into `data` if `finish` is NULL. Otherwise each element is handed to
  * `finish` exactly once, in tiles that are still in cache. A call costs about 100 ns and a row 10 ns. */
 typedef struct tn_sink {
     float *data;
     void (*finish)(void *closure, const tn_tile *tile, int worker);
     void *closure;
+
+    /* Arrays in the order of the result that `finish` reads or writes, which a routine may fetch early. */
+    int array_count;
+    struct {
+        const void *data;
+        int64_t element_size;
+    } arrays[TN_MAX_SINK_ARRAYS];
 } tn_sink;
 
 /* A stack of matrices. */

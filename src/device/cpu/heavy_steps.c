@@ -211,6 +211,21 @@ static void finish_tile(void *epilogue, const tn_tile *tile, int worker)
                       tile->values + row * tile->stride, NULL);
 }
 
+static tn_sink sink_of(tn_bound_script *epilogue)
+{
+    tn_sink sink = {NULL, finish_tile, epilogue};
+    for (int p = 0;
+         p < epilogue->script->places.count && epilogue->rows && sink.array_count < TN_MAX_SINK_ARRAYS; p++) {
+        const tn_bound_place *place = &epilogue->places[p];
+        if (!place->memory || !tn_follows_points(epilogue, place))
+            continue;
+        int64_t size = (int64_t)tenon_dtype_size(epilogue->script->places.items[p].instruction->dtype);
+        sink.arrays[sink.array_count].data = place->memory + place->offset * size;
+        sink.arrays[sink.array_count++].element_size = size;
+    }
+    return sink;
+}
+
 static bool multiply(tn_cpu_stream *stream, const tn_step *step, const tn_frame *frame, tn_sink result)
 {
     const tn_operand *a = &step->operands[0], *b = &step->operands[1];
@@ -314,7 +329,7 @@ bool tn_cpu_run_heavy(tn_cpu_stream *stream, const tn_step *step, const tn_frame
 
     tn_bound_script epilogue;
     if (!tn_cpu_bind_kernel(stream->cpu, prepared->epilogue, frame, &stream->kernel_scratch, &epilogue) ||
-        !run(stream, step, frame, (tn_sink){NULL, finish_tile, &epilogue}))
+        !run(stream, step, frame, sink_of(&epilogue)))
         return false;
     tn_collect_fault(&epilogue, tn_thread_count(stream->team.pool), &stream->fault);
     return true;

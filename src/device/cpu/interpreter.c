@@ -99,6 +99,17 @@ bool tn_bind_script(tn_bound_script *bound, const tn_script *script, const tn_bl
     return true;
 }
 
+bool tn_follows_points(const tn_bound_script *bound, const tn_bound_place *place)
+{
+    int64_t stride = 1;
+    for (int loop = bound->loop_count - 1; loop >= 0; loop--) {
+        if (bound->extents[loop] != 1 && place->strides[loop] != stride)
+            return false;
+        stride = tn_saturating_multiply(stride, bound->extents[loop]);
+    }
+    return stride > 1;
+}
+
 /* ---- Walking through memory ---- */
 
 static void seek(worker *w, int first_loop, int end_loop, int64_t index)

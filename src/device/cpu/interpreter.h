@@ -33,6 +33,9 @@ typedef struct tn_bound_script {
 bool tn_bind_script(tn_bound_script *bound, const tn_script *script, const tn_block_routines *routines,
                     const tn_frame *frame, int worker_count, tn_scratch *scratch);
 
+/* Whether the elements of a place are adjacent, in the order of the points. */
+bool tn_follows_points(const tn_bound_script *bound, const tn_bound_place *place);
+
 /* For a kernel with no reductions. `results` are the heavy step's at these points, if it is an epilogue, and
  * `out` takes its values, if it stores none. */
 void tn_run_points(tn_bound_script *bound, int worker, int64_t first, int64_t count, const float *results,

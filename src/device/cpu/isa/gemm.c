@@ -11,19 +11,6 @@
 /* Up to this many rows times a transposed b are dot products, which need no packing. */
 #define MAX_DOTTED_ROWS 6
 
-static tn_matrix first_matrix(const tn_matrices *stack)
-{
-    return (tn_matrix){stack->data, stack->dtype, stack->row_stride, stack->column_stride};
-}
-
-static tn_matrix matrix_of_item(const tn_gemm *gemm, const tn_matrices *stack, int64_t item)
-{
-    tn_matrix matrix = first_matrix(stack);
-    for (int axis = gemm->batch_rank - 1; item > 0; item /= gemm->batch[axis--])
-        matrix.data += item % gemm->batch[axis] * stack->batch_strides[axis] * element_bytes(stack->dtype);
-    return matrix;
-}
-
 size_t tn_packed_matrix_bytes(const tn_gemm *gemm)
 {
     int64_t row_bytes = tn_saturating_multiply(tn_divide_up(gemm->n, PANEL_WIDTH),
@@ -166,6 +153,8 @@ bool tn_run_gemm(const tn_gemm *given, tn_team *team)
         return true;
     if (!gemm.packed_b && gemm.b.row_stride == 1 && gemm.m <= MAX_DOTTED_ROWS && gemm.k >= LANES)
         return multiply_by_dots(&gemm, items, team);
+    if (tn_suits_large_gemm(&gemm))
+        return tn_run_large_gemm(&gemm, items, team);
 
     tn_product product = {.items = items,
                           .m = gemm.m,

@@ -203,6 +203,74 @@ void tn_multiply_panel(tn_panel_product *product)
     }
 }
 
+/* UNROLLING steps of a whole tile. The rows of `a` are contiguous, or else interleaved. */
+TEMPLATE void add_turn(bool interleaved, tile_sums sums, tile_rows a, const char **b)
+{
+    const int64_t a_step = (interleaved ? TILE_ROWS : 1) * FLOAT_BYTES, b_step = PANEL_WIDTH * FLOAT_BYTES;
+    UNROLLED_FOR (int i = 0; i < UNROLLING; i++)
+        add_outer_product(TILE_ROWS, TILE_VECTORS, DIRECT_ROWS, TN_F32, sums, a, i * a_step, *b + i * b_step);
+    *b += UNROLLING * b_step;
+    UNROLLED_FOR (int row = 0; row < TILE_ROWS; row++) {
+        a[row] = interleaved && row ? a[0] + row * FLOAT_BYTES : a[row] + UNROLLING * a_step;
+        if (!interleaved || !row)
+            FORGET_ORIGIN(a[row]);
+    }
+}
+
+/* Each tile fetches an equal share of the lines, one in each of its first turns. */
+TEMPLATE void multiply_whole_tiles(bool interleaved, const tn_panel_product *product, int64_t panel_stride,
+                                   const uintptr_t *lines, int64_t line_count)
+{
+    int64_t tiles = product->columns / PANEL_WIDTH, turns = product->depth / UNROLLING;
+    int64_t share = tn_min(tn_divide_up(line_count, tiles), turns);
+    tn_matrix strip = {product->a.data, TN_F32, interleaved ? 1 : product->a.row_stride};
+    for (int64_t tile = 0; tile < tiles; tile++) {
+        const char *b = product->b.data + tile * panel_stride * FLOAT_BYTES;
+        const char *end = b + turns * UNROLLING * PANEL_WIDTH * FLOAT_BYTES;
+        tile_rows a;
+        tile_sums sums;
+        find_rows(TILE_ROWS, a, &strip, 0);
+        clear_sums(TILE_ROWS, TILE_VECTORS, sums);
+        share = tn_min(share, line_count);
+        line_count -= share;
+        for (const uintptr_t *last = lines + share; lines != last; lines++) {
+            prefetch_to_l2(*lines);
+            add_turn(interleaved, sums, a, &b);
+        }
+        while (b != end)
+            add_turn(interleaved, sums, a, &b);
+        for (int64_t i = 0; i < product->depth % UNROLLING; i++)
+            add_outer_product(TILE_ROWS, TILE_VECTORS, 0, TN_F32, sums, a,
+                              i * (interleaved ? TILE_ROWS : 1) * FLOAT_BYTES,
+                              b + i * PANEL_WIDTH * FLOAT_BYTES);
+        if (product->accumulate)
+            store_sums(TILE_ROWS, TILE_VECTORS, sums, product->c + tile * PANEL_WIDTH, product->c_stride,
+                       true);
+        else
+            store_sums(TILE_ROWS, TILE_VECTORS, sums, product->c + tile * PANEL_WIDTH, product->c_stride,
+                       false);
+    }
+}
+
+void tn_multiply_strip(const tn_panel_product *product, int64_t panel_stride, const uintptr_t *lines,
+                       int64_t line_count)
+{
+    int64_t column = product->rows == TILE_ROWS ? product->columns / PANEL_WIDTH * PANEL_WIDTH : 0;
+    if (column && product->a.column_stride == 1)
+        multiply_whole_tiles(false, product, panel_stride, lines, line_count);
+    else if (column && product->a.row_stride == 1 && product->a.column_stride == TILE_ROWS)
+        multiply_whole_tiles(true, product, panel_stride, lines, line_count);
+    else
+        column = 0;
+    for (; column < product->columns; column += PANEL_WIDTH) {
+        tn_panel_product edge = *product;
+        edge.columns = tn_min(product->columns - column, PANEL_WIDTH);
+        edge.b.data += column / PANEL_WIDTH * panel_stride * FLOAT_BYTES;
+        edge.c += column;
+        tn_multiply_panel(&edge);
+    }
+}
+
 void tn_multiply_streamed_panel(const tn_panel_product *product)
 {
     kernels[product->rows].stream(product);

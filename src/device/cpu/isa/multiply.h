@@ -5,6 +5,7 @@
 #include "device/cpu/isa/matrix.h"
 
 #define tn_multiply_panel TN_FOR_ISA(tn_multiply_panel)
+#define tn_multiply_strip TN_FOR_ISA(tn_multiply_strip)
 #define tn_multiply_streamed_panel TN_FOR_ISA(tn_multiply_streamed_panel)
 #define tn_dot_rows TN_FOR_ISA(tn_dot_rows)
 
@@ -37,6 +38,11 @@ typedef struct tn_panel_product {
 
 /* For a float32 b that is in cache. Advances the lookahead. */
 void tn_multiply_panel(tn_panel_product *product);
+
+/* For at most TILE_ROWS rows and any number of columns, with b as float32 panels `panel_stride` floats apart.
+ * In place of the lookahead it fetches a list of lines, as far as the arithmetic can hide them. */
+void tn_multiply_strip(const tn_panel_product *product, int64_t panel_stride, const uintptr_t *lines,
+                       int64_t line_count);
 
 /* For at most TILE_ROWS rows and a whole packed panel of any type, which is read once, from memory. The rows
  * of `a` are contiguous. */

@@ -17,6 +17,19 @@ static inline int64_t step_depth(int64_t k)
     return k <= MAX_STEP_DEPTH ? k : tn_round_up(tn_divide_up(k, tn_divide_up(k, MAX_STEP_DEPTH)), LANES);
 }
 
+static inline tn_matrix first_matrix(const tn_matrices *stack)
+{
+    return (tn_matrix){stack->data, stack->dtype, stack->row_stride, stack->column_stride};
+}
+
+static inline tn_matrix matrix_of_item(const tn_gemm *gemm, const tn_matrices *stack, int64_t item)
+{
+    tn_matrix matrix = first_matrix(stack);
+    for (int axis = gemm->batch_rank - 1; item > 0; item /= gemm->batch[axis--])
+        matrix.data += item % gemm->batch[axis] * stack->batch_strides[axis] * element_bytes(stack->dtype);
+    return matrix;
+}
+
 /* The part of one product that a task computes. */
 typedef struct tn_block {
     int64_t item;

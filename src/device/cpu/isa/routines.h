@@ -8,6 +8,8 @@
 #define tn_packed_matrix_bytes TN_FOR_ISA(tn_packed_matrix_bytes)
 #define tn_pack_matrix TN_FOR_ISA(tn_pack_matrix)
 #define tn_run_gemm TN_FOR_ISA(tn_run_gemm)
+#define tn_suits_large_gemm TN_FOR_ISA(tn_suits_large_gemm)
+#define tn_run_large_gemm TN_FOR_ISA(tn_run_large_gemm)
 #define tn_packed_filter_bytes TN_FOR_ISA(tn_packed_filter_bytes)
 #define tn_pack_filter TN_FOR_ISA(tn_pack_filter)
 #define tn_convolve TN_FOR_ISA(tn_convolve)
@@ -30,6 +32,8 @@ bool tn_differentiate_attention(const tn_attention *attention, const tn_heads *r
                                 tn_team *team);
 
 /* Special cases that the routines above hand over. Their results are not empty. */
+bool tn_suits_large_gemm(const tn_gemm *gemm);
+bool tn_run_large_gemm(const tn_gemm *gemm, int64_t items, tn_team *team);
 bool tn_suits_depthwise(const tn_convolution *convolution);
 bool tn_convolve_depthwise(const tn_convolution *convolution, tn_team *team);
 bool tn_attend_few_queries(const tn_attention *attention, tn_team *team);

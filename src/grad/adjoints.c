@@ -32,8 +32,6 @@ void tn_add_gradient(tn_tape *t, tn_value old, tn_value gradient)
 void tn_add_piece(tn_tape *t, tn_value old, tn_piece piece)
 {
     tn_adjoint *own = &t->adjoints[old->id];
-    if (!t->active[old->id])
-        return;
     piece.gradient = tn_cast(t->b, piece.gradient, own->dtype);
     TN_PUSH(t->b->arena, &own->pieces, piece);
 }

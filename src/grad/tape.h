@@ -66,7 +66,7 @@ void tn_catch_up(tn_tape *t);
 
 tn_adjoint tn_empty_adjoint(tn_value old);
 
-/* These take gradients of any float type, and ignore a node that is not active. */
+/* These take gradients of any float type. The first ignores a node that is not active. */
 void tn_add_gradient(tn_tape *t, tn_value old, tn_value gradient);
 void tn_add_piece(tn_tape *t, tn_value old, tn_piece piece);
 

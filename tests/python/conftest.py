@@ -7,6 +7,15 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help='"cpu", "cuda" or "reference"')
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if config.getoption("--device").startswith("cuda") and item.get_closest_marker(
+            "slow_on_gpu"
+        ):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def device(request):
     return request.config.getoption("--device")

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import pytest
 from onnx import helper, numpy_helper
 
 import tenon
@@ -15,6 +16,12 @@ TRAINING = "ai.onnx.preview.training"
 STEP = 1e-6
 TOLERANCE = 1e-7
 MOST_SINGLE_ELEMENTS = 64
+
+
+def sampled_on_gpu(cases, stride):
+    """Parameters of which a quick run on a GPU takes only one in `stride`."""
+    marks = [(), *[pytest.mark.slow_on_gpu] * (stride - 1)]
+    return [pytest.param(case, marks=marks[i % stride]) for i, case in enumerate(cases)]
 
 
 def real(*shape, seed=0):

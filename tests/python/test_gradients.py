@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from gradient_checks import TRAINING, Slopes, check_gradients, real, with_gradient_node
+from gradient_checks import (
+    TRAINING,
+    Slopes,
+    check_gradients,
+    real,
+    sampled_on_gpu,
+    with_gradient_node,
+)
 from operator_checks import I64, Node, f32, i64
 
 PAGE = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
@@ -253,7 +260,7 @@ NODES = [*ELEMENTWISE, *MOVEMENT, *INDEXING, *REDUCTIONS, *PRODUCTS, *WINDOWS, *
 NODES += [*ATTENTION, *RECURRENT, *OPTIMIZERS]
 
 
-@pytest.mark.parametrize("node", NODES, ids=repr)
+@pytest.mark.parametrize("node", sampled_on_gpu(NODES, 9), ids=repr)
 def test_finite_differences(device, node):
     # Range's limit decides only a length.
     check_gradients(device, node, is_flat=node.op_type in listed_as("Zero") | {"Range"})
@@ -262,6 +269,7 @@ def test_finite_differences(device, node):
 CURVED = {"Conv", "LSTM", "Attention", "LayerNormalization", "SoftmaxCrossEntropyLoss", "Gelu"}
 
 
+@pytest.mark.slow_on_gpu
 @pytest.mark.parametrize("name", sorted(CURVED))
 def test_second_derivatives(device, name):
     """These differentiate what the rules build."""

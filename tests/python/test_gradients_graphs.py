@@ -14,7 +14,7 @@ from gradient_checks import (
     real,
     subgraph,
 )
-from operator_checks import assert_matches, f32, i64
+from operator_checks import assert_matches, f32, i64, whole
 from tenon import _core
 
 X, W, ROW = real(3, 4), real(4, 4), real(4)
@@ -44,6 +44,7 @@ def scan(inputs, outputs, parameters, nodes, results, scanned=1, **attributes):
 # ---- Values with several readers ----
 
 
+@pytest.mark.slow_on_gpu
 def test_slices_that_touch_overlap_and_leave_gaps(device):
     bounds = [(5, 7, 1), (0, 2, 1), (2, 3, 1), (1, 6, 1), (1, 2, 0), (8, 9, 1), (8, 9, 1)]
     weights, nodes = {}, []
@@ -117,6 +118,7 @@ def test_a_scan_with_captures(device, steps):
     check_gradients(device, Model(nodes, {"x": X[:steps], "w": W, "row": ROW}, ["last", "all"]))
 
 
+@pytest.mark.slow_on_gpu
 def test_a_scan_in_other_directions_and_axes(device):
     body = nodes_of("p = Mul a b; next = Add p state; out = Sin state; copy = Identity a")
     options = {"scan_input_axes": [1, 0], "scan_input_directions": [1, 0]}
@@ -126,6 +128,7 @@ def test_a_scan_in_other_directions_and_axes(device):
     check_gradients(device, Model(nodes, feed, ["last", "y", "z"]))
 
 
+@pytest.mark.slow_on_gpu
 def test_states_that_swap_or_count_or_come_to_need_a_gradient(device):
     body = nodes_of("c2 = Add c one; t = Gather x c; a2 = Mul b t; b2 = Add a item; k = Identity x")
     nodes = [scan("zero first first x", "count a9 b9 ks", "c a b item", body, "c2 a2 b2 k")]
@@ -133,6 +136,7 @@ def test_states_that_swap_or_count_or_come_to_need_a_gradient(device):
     check_gradients(device, Model(nodes, {"x": X}, ["a9", "ks"], weights))
 
 
+@pytest.mark.slow_on_gpu
 def test_nested_scans_with_an_if(device):
     choice = if_("flag", "m", (nodes_of("p = Mul item row"), "p"), (nodes_of("q = Sin w0"), "q"))
     body = [choice, *nodes_of("t = Mul s m; s2 = Cos t; out = Add item outer")]
@@ -142,6 +146,7 @@ def test_nested_scans_with_an_if(device):
     check_gradients(device, Model(nodes, feed, ["last", "all"]))
 
 
+@pytest.mark.slow_on_gpu
 def test_a_scan_inside_an_if_and_one_that_carries_nothing(device):
     mapped = scan("x", "a", "item", nodes_of("out = MatMul item turned"), "out")
     nodes = [*nodes_of("turned = Transpose w"), if_("c", "y", ([mapped], "a"), ([], "x"))]
@@ -156,6 +161,7 @@ def test_a_scan_whose_sizes_change_from_step_to_step(device):
     check_gradients(device, Model(nodes, feed, ["last"], {"zero": i64([0])}))
 
 
+@pytest.mark.slow_on_gpu
 def test_a_batched_scan_of_opset_8(device):
     body = subgraph(nodes_of("next = Mul s item; out = Sin next"), ["s", "item"], ["next", "out"])
     node = make_node("Scan", ["", "start", "x"], ["last", "all"], body=body, num_scan_inputs=1)
@@ -180,6 +186,7 @@ def test_attention_with_dropout(device, bias_learns):
     assert "attention" in model.open("cpu").inspect("recognise", model.feed)
 
 
+@pytest.mark.slow_on_gpu
 def test_a_norm_and_a_softmax_that_are_spelled_out(device):
     nodes = nodes_of(
         "m = ReduceMean x last; d = Sub x m; s = Mul d d; v = ReduceMean s last; e = Add v eps;"
@@ -207,20 +214,45 @@ def test_a_linear_layer_and_its_loss_in_chunks(device):
     Slopes(*built).check_tape(*built, device)
 
 
-@pytest.mark.slow
-def test_the_trainer_gets_the_loss_and_its_gradients_from_one_loop(device):
-    model = linear_and_loss(259, 4096)
-    slopes = Slopes(*model.build("fixed"), by=["w", "bias"])
-    (loss,) = model.open(device).run(None, model.feed)
-    feed = {name: x for name, x in model.feed.items() if name not in slopes.by}
-    weights = {name: model.feed[name] for name in slopes.by}
-    built, _ = Model(model.nodes, feed, ["y"], weights).build("dynamic")
+def check_trainer(device, model, by):
+    """The trainer knows its seed at once, so it puts a loss off until its gradient's turn."""
+    slopes = Slopes(*model.build("fixed"), by=by)
+    feed = {name: x for name, x in model.feed.items() if name not in by}
+    built, _ = Model(model.nodes, feed, ["y"], {n: model.feed[n] for n in by}).build("dynamic")
     trainer = tenon.Trainer(built, loss="y", optimizer=tenon.SGD(lr=0.1), device=device)
     gradients = trainer.gradients(feed)
-    slopes.compare(
-        {name: gradients[name] * slopes.seeds["y"] for name in weights}, "by the trainer"
+    slopes.compare({name: gradients[name] * slopes.seeds["y"] for name in by}, "by the trainer")
+    assert trainer.step(feed) == pytest.approx(model.open(device).run(None, model.feed)[0], 1e-6)
+
+
+@pytest.mark.slow
+def test_the_trainer_gets_the_loss_and_its_gradients_from_one_loop(device):
+    check_trainer(device, linear_and_loss(259, 4096), ["w", "bias"])
+
+
+@pytest.mark.slow_on_gpu
+def test_the_trainer_with_rules_that_need_the_values_of_losses(device):
+    body = nodes_of("scaled = Mul item first; next = Add state scaled")
+    nodes = nodes_of("p = MatMul x w; first = SoftmaxCrossEntropyLoss p labels")
+    nodes.append(scan("p", "mapped", "item", nodes_of("out = Sin item"), "out"))
+    nodes.append(scan("row mapped", "last", "state item", body, "next"))
+    nodes += nodes_of(
+        "q = Add p last; second = SoftmaxCrossEntropyLoss q labels; y = Mul first second"
     )
-    assert trainer.step(feed) == pytest.approx(loss, rel=1e-6)
+    feed = {"x": X, "w": W, "row": ROW, "labels": i64([0, 3, 1])}
+    check_trainer(device, Model(nodes, feed, ["y"]), ["w", "row"])
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_weight_that_is_rounded_gets_its_sums_in_float32(device, precision):
+    """Small whole numbers are exact in 16 bits, but these sums of their products are not."""
+    x, g = (np.abs(whole(3000, width, dtype=np.float32)) for width in (4, 5))
+    feed = {"x": x, "w": whole(5, 4, dtype=np.float32)}
+    model = Model(nodes_of("t = Transpose w; y = MatMul x t"), feed, ["y"])
+    program = model.open(device, precision=precision)._program
+    gradients = gradients_of(program, ["y"], feed, {"y": g}, ["x", "w"])
+    np.testing.assert_array_equal(gradients["w"], g.T @ x)
+    np.testing.assert_array_equal(gradients["x"], g @ feed["w"])
 
 
 # ---- Recomputing blocks ----
@@ -231,7 +263,8 @@ def residual_layers(count, rows, width, dtype):
     for i in range(count):
         nodes += nodes_of(
             f"n{i} = LayerNormalization x{i} gain; u{i} = MatMul n{i} up{i}; a{i} = Tanh u{i};"
-            f"k{i} = Dropout a{i} ratio training; d{i} = MatMul k{i} down{i}; x{i + 1} = Add x{i} d{i}"
+            f"k{i} = Dropout a{i} ratio training; d{i} = MatMul k{i} down{i};"
+            f"x{i + 1} = Add x{i} d{i}"
         )
         feed[f"up{i}"] = real(width, 4 * width, seed=i) / width
         feed[f"down{i}"] = real(4 * width, width, seed=i) / width

@@ -8,7 +8,7 @@ import pytest
 from onnx.helper import make_node
 
 import tenon
-from gradient_checks import Model
+from gradient_checks import Model, sampled_on_gpu
 from operator_checks import Node, assert_matches, f32, i64
 from tenon._gradients import Tape
 
@@ -98,7 +98,7 @@ def gradient_of_sum(model, feed, name, device):
     return tape.backward([name], {"y0": np.ones_like(tape.outputs[0])})[0]
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case[0])
+@pytest.mark.parametrize("case", sampled_on_gpu(CASES, 9), ids=lambda case: case[0])
 def test_the_gradient_is_the_listed_one(device, case):
     name, others, attributes, x, want, _ = case
     node = Node(name, f32(x), *as_arrays(others), opset=24, **attributes)

@@ -9,6 +9,8 @@ import tenon
 from gradient_checks import TRAINING, Model, real, subgraph
 from operator_checks import Node, assert_matches, f32, i64
 
+pytestmark = pytest.mark.slow_on_gpu
+
 X, W, V = real(3, 4), real(4, 2), real(3, 2, seed=1)
 LAYER = [make_node("MatMul", ["x", "w"], ["h"]), make_node("Sin", ["h"], ["y"])]
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tenon
-from gradient_checks import compile_program, gradients_of, is_float, seeds_for
+from gradient_checks import compile_program, gradients_of, is_float, sampled_on_gpu, seeds_for
 from operator_checks import FLOATS
 from random_arithmetic import ARITHMETIC_OPERATORS
 from random_graphs import Graph, require
@@ -90,7 +90,7 @@ def check(case, bound, device, options):
     return count
 
 
-@pytest.mark.parametrize("batch", range(BATCHES))
+@pytest.mark.parametrize("batch", sampled_on_gpu(range(BATCHES), BATCHES))
 def test_random_graphs(device, batch):
     default = "0:16" if device.startswith("cuda") else "0:400"
     first, _, end = os.environ.get("TENON_RANDOM_SEEDS", default).partition(":")

@@ -12,7 +12,7 @@ from onnx.backend.test.case import model as model_cases
 from onnx.backend.test.case.node import collect_testcases
 
 import tenon
-from operator_checks import NUMBERS, Node, assert_matches, normal, type_number
+from operator_checks import NUMBERS, Node, assert_matches, i64, normal, type_number, whole
 
 PAGE = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
 OPERATORS = set(re.findall(r"`(\w+)`", PAGE.split("## Supported")[1].split("## ")[0]))
@@ -122,6 +122,23 @@ def test_standard_cases(device, cases, prepare):
             failures.append(f"{case.name}: {' '.join(str(error).split())[:300]}")
     assert len(cases) > 1000
     assert not failures, "\n".join(failures)
+
+
+REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+@pytest.mark.slow_on_gpu
+@pytest.mark.parametrize("dtype", [*NUMBERS, bool])
+def test_scatters_take_every_type_and_repeated_indices(device, dtype):
+    """ONNX's own cases are all of float32."""
+    data, updates, rows = whole(3, 4, dtype=dtype), whole(4, 4, dtype=dtype), i64([2, 0, -1, 2])
+    for reduction in "none", *REDUCTIONS:
+        want = data.copy()
+        for row, update in zip(rows, updates, strict=True):
+            want[row] = REDUCTIONS.get(reduction, lambda _, new: new)(want[row], update)
+        for name, width in ("ScatterND", 1), ("ScatterElements", 4):
+            node = Node(name, data, rows[:, None].repeat(width, 1), updates, reduction=reduction)
+            node.check(device, want, forms=["dynamic"])
 
 
 def is_known(schema, device):

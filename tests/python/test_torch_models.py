@@ -85,7 +85,7 @@ def test_torch_hugging_face_model_works_with_its_defaults(device, tmp_path):
     from torch_checks import assert_close, gradients_of, twins
 
     torch.manual_seed(0)
-    eager, wrapped = pair = twins(llama_model(False), device)
+    eager, wrapped = pair = twins(llama_model(False), device, threads=2)
     ids = torch.randint(3, 259, (3, 7))
     assert wrapped.config.use_cache and wrapped.lm_head.weight is wrapped.model.embed_tokens.weight
 

@@ -7,6 +7,9 @@ from torch.utils._pytree import tree_leaves
 
 import tenon
 
+# These tensors are tiny, and threads that spin for work only slow the other test processes.
+torch.set_num_threads(1)
+
 
 class Formula(torch.nn.Module):
     """A function of the module and the inputs, with the given parameters, buffers and layers."""

@@ -77,18 +77,27 @@ def open_in_onnxruntime(path):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_run_that_resumes_after_every_batch_has_the_same_bits(device, path, name):
+def test_a_run_that_resumes_after_every_batch_has_the_same_bits(path, name):
     dtype, options = RUNS[name]
-    whole, resumed = (trained(device, 0, dtype, **options) for _ in range(2))
+    whole, resumed = (trained("cpu", 0, dtype, **options) for _ in range(2))
     for step in range(8):
         resumed.save(path, external_data=step % 3 == 1)
-        resumed = tenon.Trainer(path, device=device)
+        resumed = tenon.Trainer(path, device="cpu")
         assert resumed.step(batch(step, dtype=dtype)) == whole.step(batch(step, dtype=dtype))
         assert resumed.progress[:5] == whole.progress[:5]
         assert resumed.progress.loss_scale == whole.progress.loss_scale
     assert resumed.weights == whole.weights
     assert_same_bits(weights_of(resumed), weights_of(whole))
     assert len(os.listdir(path.parent)) == 2, "only the last data file is kept"
+
+
+def test_a_run_resumes_within_a_step_on_any_device(device, path):
+    whole = trained(device, hidden=7, **EVERYTHING)
+    whole.save(path)
+    resumed = tenon.Trainer(path, device=device)
+    for step in range(3, 6):
+        assert resumed.step(batch(step)) == whole.step(batch(step))
+    assert_same_bits(weights_of(resumed), weights_of(whole))
 
 
 def test_only_the_options_that_are_given_replace_the_saved_ones(path):
@@ -152,7 +161,7 @@ def test_a_checkpoint_is_an_onnx_model_with_the_documented_state(path, external)
 
 @pytest.mark.parametrize("external", [False, True])
 def test_an_export_runs_in_onnxruntime_as_it_evaluates(device, path, external):
-    trainer, feed = trained(device), {"x": batch(9)["x"]}
+    trainer, feed = trained("cpu"), {"x": batch(9)["x"]}
     trainer.save(path)
     tenon.Trainer(path, device=device).export(path, external_data=external)
     assert len(os.listdir(path.parent)) == 1 + external

@@ -1,6 +1,7 @@
 /* The vector functions in every instruction set, against the C library in double precision. */
 #include <float.h>
 
+#include "ir/random.h"
 #include "test_cpu_support.h"
 
 /* Every this many bit patterns are tried. Building with 1 tries every float, which takes a long while. */
@@ -226,6 +227,26 @@ static void sums_of_exponentials(void **state)
     }
 }
 
+static void random_numbers(void **state)
+{
+    (void)state;
+    for (int64_t count = 0; count < 70; count++) {
+        uint64_t key = random_bits() << 24 ^ random_bits(),
+                 *counters = malloc((size_t)tn_max(count, 1) * sizeof key);
+        for (int64_t i = 0; i < count; i++)
+            counters[i] = random_bits() << 24 ^ random_bits();
+        for (const instruction_set *set = instruction_sets(); set->name; set++) {
+            float out[71];
+            out[count] = -1;
+            set->math->random(out, counters, key, count);
+            for (int64_t i = 0; i < count; i++)
+                assert_true(out[i] == tn_random(counters[i], key));
+            assert_true(out[count] == -1);
+        }
+        free(counters);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -236,6 +257,7 @@ int main(void)
         cmocka_unit_test(conversions),
         cmocka_unit_test(reductions),
         cmocka_unit_test(sums_of_exponentials),
+        cmocka_unit_test(random_numbers),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -34,7 +34,8 @@ typedef struct tn_patch {
 } tn_patch;
 
 typedef struct tn_block_routines {
-    /* By the held type of the last operand. In `with_scalar`, `y` is one element. */
+    /* By the held type of the last operand; but `with_scalar`, whose `y` is one element, by that of the
+     * result. */
     tn_block_function *functions[TN_DTYPE_LIMIT][TN_FUNCTION_COUNT];
     tn_block_function *with_scalar[TN_DTYPE_LIMIT][TN_FUNCTION_COUNT];
 

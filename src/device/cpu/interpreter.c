@@ -13,6 +13,14 @@
 
 #define LONGEST_PREFETCHED_ROW 65536
 
+#define LINE_BYTES 64
+
+/* A sweep that fetches ahead has shorter blocks, which spread its requests more evenly. */
+#define FETCHED_BLOCK 512
+
+/* A sweep across rows fetches the block that it will reach after about this many elements. */
+#define ELEMENTS_AHEAD 1024
+
 /* Slots a multiple of 4 KiB apart would compete for the same lines of the cache. */
 #define SLOT_STAGGER 320
 
@@ -28,6 +36,12 @@ typedef struct worker {
     const void **values;
     tn_scalar *cells; /* by value, for those that are one element */
     char *slots;
+
+    /* For each stream, what is left to fetch during this block. Each call takes a share. */
+    int fetch_count;
+    struct {
+        uintptr_t next, end, share;
+    } fetches[TN_MAX_STREAMS];
 } worker;
 
 /* ---- Binding ---- */
@@ -68,6 +82,7 @@ bool tn_bind_script(tn_bound_script *bound, const tn_script *script, const tn_bl
     bool across = script->sweep == TN_SWEEP_ACROSS_ROWS;
     bound->script = script;
     bound->routines = routines;
+    bound->stream_count = 0;
     bound->loop_count = (int)tn_max(kernel->loop_count, 1);
     bound->outer_count = kernel->loop_count - script->row_loop_count;
     bound->extents[0] = bound->rows = bound->columns = 1;
@@ -108,6 +123,25 @@ bool tn_follows_points(const tn_bound_script *bound, const tn_bound_place *place
         stride = tn_saturating_multiply(stride, bound->extents[loop]);
     }
     return stride > 1;
+}
+
+void tn_fetch_ahead(tn_bound_script *bound)
+{
+    const tn_script *script = bound->script;
+    const tn_calls *calls = &script->stages[0].elements;
+    for (int c = 0; c < calls->count && bound->stream_count < TN_MAX_STREAMS; c++) {
+        const tn_call *call = &calls->items[c];
+        if (call->kind != TN_CALL_READ || call->operands[0])
+            continue;
+        const tn_bound_place *place = &bound->places[call->place];
+        bool advances = script->sweep == TN_SWEEP_ACROSS_ROWS
+                            ? place->is_flat && place->strides[bound->last_block_loop] == 1
+                            : tn_follows_points(bound, place);
+        if (advances)
+            bound->streams[bound->stream_count++] = (tn_stream_place){place, call->element_size};
+    }
+    if (bound->stream_count > 1 && script->sweep == TN_SWEEP_ALONG_ROWS)
+        bound->block_size = tn_min(bound->block_size, FETCHED_BLOCK);
 }
 
 /* ---- Walking through memory ---- */
@@ -190,6 +224,39 @@ static void walk(const worker *w, const tn_call *call, char *block, int64_t disp
             bound->routines->offsets((int64_t *)block, offset, &patch);
         block += patch.rows * patch.columns * size;
         count -= patch.rows * patch.columns;
+    }
+}
+
+/* ---- Fetching ahead ---- */
+
+/* A call reads one array at a time, so left to itself the memory would idle while the others compute. */
+static void plan_fetches(worker *w, const tn_stage *stage, int64_t count)
+{
+    const tn_bound_script *bound = w->bound;
+    bool across = bound->script->sweep == TN_SWEEP_ACROSS_ROWS;
+    w->fetch_count = stage == bound->script->stages && stage->computing_calls ? bound->stream_count : 0;
+    for (int s = 0; s < w->fetch_count; s++) {
+        const tn_bound_place *place = bound->streams[s].place;
+        uintptr_t size = (uintptr_t)bound->streams[s].element_size, bytes = (uintptr_t)count * size;
+        uintptr_t distance = (uintptr_t)count;
+        if (across)
+            distance =
+                (uintptr_t)place->strides[bound->loop_count - 1] * (uintptr_t)(ELEMENTS_AHEAD / count + 1);
+        uintptr_t first =
+            (uintptr_t)place->memory + ((uintptr_t)offset_at(bound, place, w->coordinates) + distance) * size;
+        w->fetches[s].next = first;
+        w->fetches[s].end = first + bytes;
+        w->fetches[s].share = (bytes / LINE_BYTES / (uintptr_t)stage->computing_calls + 1) * LINE_BYTES;
+    }
+}
+
+static void fetch_share(worker *w)
+{
+    for (int s = 0; s < w->fetch_count; s++) {
+        uintptr_t at = w->fetches[s].next, end = at + w->fetches[s].share;
+        for (end = end < w->fetches[s].end ? end : w->fetches[s].end; at < end; at += LINE_BYTES)
+            __builtin_prefetch((const void *)at, 0, 2);
+        w->fetches[s].next = at;
     }
 }
 
@@ -288,6 +355,8 @@ static void run_calls(worker *w, const tn_calls *calls, int64_t block_count)
         void *out =
             call->is_block ? w->slots + call->slot * w->bound->slot_bytes : (char *)&w->cells[call->out];
         const void *x = values[call->operands[0]], *y = values[call->operands[1]];
+        if (w->fetch_count && tn_computes(call))
+            fetch_share(w);
         switch (call->kind) {
         case TN_CALL_FUNCTION:
             out = destination_or(w, call, out, count);
@@ -315,6 +384,7 @@ static void run_calls(worker *w, const tn_calls *calls, int64_t block_count)
         }
         values[call->out] = out;
     }
+    w->fetch_count = 0;
 }
 
 /* ---- Ranges ---- */
@@ -345,6 +415,7 @@ static void sweep_along_row(worker *w, const tn_stage *stage, int64_t row, int64
         count = tn_min(end - column, bound->block_size);
         seek(w, bound->outer_count, bound->loop_count, column);
         w->point = row * bound->columns + column;
+        plan_fetches(w, stage, count);
         run_calls(w, &stage->elements, count);
         w->results = w->results ? w->results + count : NULL;
         w->out = w->out ? w->out + count : NULL;
@@ -380,6 +451,7 @@ static void sweep_across_rows(worker *w, const tn_stage *stage, int64_t count)
 {
     for (int64_t column = 0; column < w->bound->columns && stage->elements.count; column++) {
         seek(w, w->bound->outer_count, w->bound->loop_count, column);
+        plan_fetches(w, stage, count);
         run_calls(w, &stage->elements, count);
     }
 }

@@ -13,6 +13,14 @@ typedef struct tn_bound_place {
     bool is_flat; /* a block's elements are evenly spaced, whichever loops it spans */
 } tn_bound_place;
 
+/* An array that a sweep goes through only once, and that is therefore fetched ahead of it. */
+typedef struct tn_stream_place {
+    const tn_bound_place *place;
+    int64_t element_size;
+} tn_stream_place;
+
+#define TN_MAX_STREAMS 8
+
 /* A script with all that it needs of a run, so that workers evaluate no sizes. */
 typedef struct tn_bound_script {
     const tn_script *script;
@@ -23,6 +31,8 @@ typedef struct tn_bound_script {
     int first_block_loop, last_block_loop;
     int64_t block_size, slot_bytes;
     tn_bound_place *places;
+    int stream_count;
+    tn_stream_place streams[TN_MAX_STREAMS];
     char *workers;
     int64_t worker_bytes;
     bool started[TN_MAX_THREADS];
@@ -35,6 +45,10 @@ bool tn_bind_script(tn_bound_script *bound, const tn_script *script, const tn_bl
 
 /* Whether the elements of a place are adjacent, in the order of the points. */
 bool tn_follows_points(const tn_bound_script *bound, const tn_bound_place *place);
+
+/* Has the first stage fetch its next block while it computes. That repays itself only when whole arrays are
+ * swept, and they are too large for the nearer caches. */
+void tn_fetch_ahead(tn_bound_script *bound);
 
 /* For a kernel with no reductions. `results` are the heavy step's at these points, if it is an epilogue, and
  * `out` takes its values, if it stores none. */

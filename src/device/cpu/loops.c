@@ -16,6 +16,14 @@
 /* Several tasks each let threads that start late, or run slowly, finish together. */
 #define TASKS_PER_THREAD 4
 
+/* A task that sweeps across rows has blocks as long as its share of them, and reads runs of that length. */
+#define LEAST_ROWS_ACROSS 1024
+
+/* Fetching ahead repays its instructions only for arrays that come from memory; or from the last-level cache,
+ * if the sweep jumps from row to row, which the processor does not foresee. */
+#define FEWEST_FETCHED_POINTS (1 << 22)
+#define FEWEST_FETCHED_ACROSS (1 << 17)
+
 struct tn_cpu_kernel {
     const tn_kernel *kernel;
     const tn_script *along_rows;
@@ -137,12 +145,19 @@ bool tn_cpu_run_kernel(tn_cpu_stream *stream, const tn_cpu_kernel *kernel, const
     int threads = tn_thread_count(stream->team.pool);
     double useful = (double)bound->rows * (double)bound->columns * bound->script->cost / WORK_PER_TASK;
     int64_t tasks = threads == 1 || useful < 2 ? 1 : (int64_t)fmin(useful, threads * TASKS_PER_THREAD);
+    bool across = bound->script->sweep == TN_SWEEP_ACROSS_ROWS;
+    if (across)
+        tasks = tn_min(tasks, tn_round_up(tn_divide_up(bound->rows, LEAST_ROWS_ACROSS), threads));
+    if (bound->script->sweep != TN_SWEEP_WHOLE_ROWS &&
+        tn_saturating_multiply(bound->rows, bound->columns) >=
+            (across ? FEWEST_FETCHED_ACROSS : FEWEST_FETCHED_POINTS))
+        tn_fetch_ahead(bound);
     if (reduces && bound->script->sweep == TN_SWEEP_ALONG_ROWS && bound->rows < tasks) {
         if (!run_in_pieces(stream, &job, tasks))
             return false;
     } else {
         /* Whole cache lines, so that threads do not write to the same one. */
-        bool by_row = reduces && bound->script->sweep != TN_SWEEP_ACROSS_ROWS;
+        bool by_row = reduces && !across;
         job.per_task = tn_round_up(tn_divide_up(job.total, tasks), by_row ? 1 : TN_ALIGNMENT);
         tn_parallel_for(stream->team.pool, tn_divide_up(job.total, job.per_task), run_range, &job);
     }

@@ -351,6 +351,8 @@ static void write_stage(writer *w, int phase)
             w->arena, &w->stage->elements,
             (tn_call){TN_CALL_WRITE, true, sizeof(float), .operands = {value}, .place = place_of(w, NULL)});
     }
+    for (int c = 0; c < w->stage->elements.count; c++)
+        w->stage->computing_calls += tn_computes(&w->stage->elements.items[c]);
     w->script->cost += w->stage->elements.count;
 }
 

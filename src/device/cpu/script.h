@@ -51,10 +51,16 @@ typedef struct tn_call {
     const tn_instruction *instruction;
 } tn_call;
 
+static inline bool tn_computes(const tn_call *call)
+{
+    return call->kind == TN_CALL_FUNCTION || call->kind == TN_CALL_REDUCE;
+}
+
 typedef TN_LIST(tn_call) tn_calls;
 
 typedef struct tn_stage {
     tn_calls row, elements;
+    int computing_calls; /* among the elements' */
 } tn_stage;
 
 /* A position that is worked out for each run: of a load, a store or a position, or an index's limit. */

@@ -29,6 +29,9 @@ typedef struct tn_vector_math {
      * No element may exceed `shift`. That takes long enough to hide a read from memory, so it also prefetches
      * as many bytes from `ahead`, which may be any address. */
     float (*sum_exponentials)(float *out, const float *in, float shift, uintptr_t ahead, int64_t count);
+
+    /* tn_random() of 64-bit counters, which may lie at any byte address. */
+    void (*random)(float *out, const void *counters, uint64_t key, int64_t count);
 } tn_vector_math;
 
 #endif

@@ -70,6 +70,11 @@ typedef uint64_t u64 UNALIGNED;
 
 BINARY(random_i64, f32, u64, tn_random(x, y))
 
+BLOCK_FUNCTION(random_with_one_key)
+{
+    MATH.random(out, xs, *(const u64 *)ys, count);
+}
+
 #define FROM_VECTOR_MATH(name, function) \
     BLOCK_FUNCTION(name)                 \
     {                                    \
@@ -342,7 +347,7 @@ const tn_block_routines TN_FOR_ISA(tn_block_routines) = {
                          [TN_EQUAL] = equal_bool,
                          [TN_SELECT] = select_u8},
         },
-    .with_scalar = {[TN_F32] = {ARITHMETIC_ROW(f32_scalar)},
+    .with_scalar = {[TN_F32] = {ARITHMETIC_ROW(f32_scalar), [TN_RANDOM] = random_with_one_key},
                     [TN_F64] = {ARITHMETIC_ROW(f64_scalar)},
                     [TN_I64] = {ARITHMETIC_ROW(i64_scalar)}},
     .casts =

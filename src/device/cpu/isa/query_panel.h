@@ -101,7 +101,7 @@ TEMPLATE random_lanes start_dropout(const tn_query_panel *p, int64_t v, int64_t 
 /* Which queries drop the next key. */
 TEMPLATE vector_mask next_dropped(random_lanes *lanes, vector ratio)
 {
-    return vector_less(next_random(lanes, 1), ratio);
+    return vector_less(next_random(lanes), ratio);
 }
 
 /* What multiplies the weights that are kept. */

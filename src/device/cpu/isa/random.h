@@ -31,13 +31,19 @@ TEMPLATE vector_bits mix_lanes(vector_bits x)
     return x ^ x >> 16;
 }
 
-/* Gives each lane's number, and adds `step` to its counter. */
-TEMPLATE vector next_random(random_lanes *lanes, uint32_t step)
+TEMPLATE vector random_of(vector_bits low, vector_bits high)
 {
-    vector_bits bits = mix_lanes(mix_lanes(lanes->low) ^ lanes->high);
-    lanes->low += step;
-    lanes->high += (vector_bits)(lanes->low - lanes->low_key < step) & TN_GOLDEN_RATIO;
+    vector_bits bits = mix_lanes(mix_lanes(low) ^ high);
     return __builtin_convertvector((vector_integers)(bits >> 8), vector) * 0x1p-24f;
+}
+
+/* Gives each lane's number, and counts on by one. */
+TEMPLATE vector next_random(random_lanes *lanes)
+{
+    vector numbers = random_of(lanes->low, lanes->high);
+    lanes->low += 1;
+    lanes->high += (vector_bits)(lanes->low == lanes->low_key) & TN_GOLDEN_RATIO;
+    return numbers;
 }
 
 #endif

@@ -6,6 +6,7 @@
 #include <math.h>
 
 #include "device/cpu/isa/polynomial.h"
+#include "device/cpu/isa/random.h"
 
 /* ln 2 in two parts. The first is short enough that its product with any exponent is exact. */
 #define LN2_HIGH 0x1.62e4p-1f
@@ -317,6 +318,23 @@ static float sum_exponentials(float *out, const float *in, float shift, uintptr_
     return vector_sum_lanes(sum)[0];
 }
 
+static void random_array(float *out, const void *counters, uint64_t key, int64_t count)
+{
+    const char *in = counters;
+    int64_t i = 0;
+    /* The high halves are read four bytes on, so the last counter is left to the second loop. */
+    for (; i + LANES < count; i += LANES, in += 2 * sizeof(vector)) {
+        vector_bits low = (vector_bits)vector_evens(vector_load(in), vector_load(in + sizeof(vector)));
+        vector_bits high =
+            (vector_bits)vector_evens(vector_load(in + 4), vector_load(in + 4 + sizeof(vector)));
+        vector_store(out + i, random_of(low + (uint32_t)key, high * TN_GOLDEN_RATIO + (uint32_t)(key >> 32)));
+    }
+    for (uint64_t counter; i < count; i++, in += sizeof counter) {
+        memcpy(&counter, in, sizeof counter);
+        out[i] = tn_random(counter, key);
+    }
+}
+
 const tn_vector_math TN_FOR_ISA(tn_vector_math) = {
     .exp = exp_array,
     .log = log_array,
@@ -333,4 +351,5 @@ const tn_vector_math TN_FOR_ISA(tn_vector_math) = {
     .max = max_array,
     .min = min_array,
     .sum_exponentials = sum_exponentials,
+    .random = random_array,
 };

@@ -140,8 +140,8 @@ static void several_blocks_and_steps(void **state)
 
 static void large_and_not_packed(void **state)
 {
-    static const int64_t sizes[][3] = {
-        {64, 192, 64}, {97, 208, 601}, {150, 203, 67}, {70, 600, 70}, {1200, 67, 260}};
+    static const int64_t sizes[][3] = {{64, 192, 64}, {97, 208, 601}, {150, 203, 67},
+                                       {70, 600, 70}, {65, 72, 1024}, {1200, 67, 260}};
     for (int i = 0; i < TN_COUNT_OF(sizes); i++)
         for (int variant = 0; variant < 4; variant++)
             check_gemm(state, (tn_gemm){.m = sizes[i][0], .n = sizes[i][1], .k = sizes[i][2]},

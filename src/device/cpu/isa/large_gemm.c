@@ -27,12 +27,16 @@
 /* Bounds the sums that wait between the steps, when the result cannot hold them. */
 #define MAX_TASK_ROWS (1024 / GROUP_ROWS * GROUP_ROWS + GROUP_ROWS)
 
-/* A long product gets several tasks for each thread, in case one runs slowly. They are never shorter than
- * this many multiply-adds, because nothing is fetched ahead for a task's first pass. */
+/* A long product gets several tasks for each thread, in case one runs slowly. They keep this many results, to
+ * repay their packing, and this many multiply-adds, because nothing is fetched for a task's first pass. */
+#define LEAST_TASK_AREA (512 * 512)
 #define LEAST_TASK_WORK (2e7 * LANES)
 #define MOST_TASKS_PER_THREAD 16
 
 #define MOST_FETCHED_LINES 1024
+
+/* How far ahead a copy asks for its source. */
+#define RUNS_AHEAD 6
 
 typedef struct large_job {
     const tn_gemm *gemm;
@@ -108,11 +112,34 @@ typedef struct pass {
     tn_span columns, step;
 } pass;
 
+/* If the result holds the sums, all its columns take one step before any takes the next, while that step of
+ * `a` is still in cache. The shallow passes over a transposed `a` gain more by keeping their sums there. */
 static pass pass_at(const task *t, int64_t index)
 {
-    int64_t first = index % t->steps * t->job->depth;
-    return (pass){even_part(t->columns, PANEL_WIDTH, t->column_blocks, index / t->steps),
+    bool by_steps = t->job->sums_in_result && !t->job->packs_strips;
+    int64_t block = by_steps ? index % t->column_blocks : index / t->steps;
+    int64_t first = (by_steps ? index / t->column_blocks : index % t->steps) * t->job->depth;
+    return (pass){even_part(t->columns, PANEL_WIDTH, t->column_blocks, block),
                   {first, tn_min(t->job->depth, t->job->gemm->k - first)}};
+}
+
+/* Short runs that lie far apart defeat the processor's own prefetching, and a task's first pass has had no
+ * other. */
+static void pack_pass(float *panels, int64_t panel_stride, tn_matrix b, int64_t depth, int64_t columns)
+{
+    if (b.column_stride != 1) {
+        tn_pack_panels(panels, panel_stride, &b, depth, columns);
+        return;
+    }
+    region r = region_of(b, depth, columns);
+    for (int64_t row = 0; row < depth; row += RUNS_AHEAD) {
+        for (int64_t later = row + RUNS_AHEAD; later < tn_min(row + 2 * RUNS_AHEAD, depth); later++)
+            for (int64_t byte = 0; byte < r.run_bytes; byte += LINE_BYTES)
+                prefetch_to_l2(r.address + (uintptr_t)(later * r.stride + byte));
+        tn_matrix rows = matrix_from(b, row, 0);
+        tn_pack_panels(panels + row * PANEL_WIDTH, panel_stride, &rows, tn_min(depth - row, RUNS_AHEAD),
+                       columns);
+    }
 }
 
 /* Each strip becomes [step, TILE_ROWS]. Vectors overlap, both as they are read and as they are written. */
@@ -133,24 +160,19 @@ static void pack_strips(float *strips, int64_t strip_stride, tn_matrix from, int
     }
 }
 
-/* The group of rows from `first` on, such that matrix_from() finds each of its strips. */
-static tn_matrix load_group(const task *t, int64_t first, tn_span step)
+/* The strips of a task are loaded in order. */
+static tn_matrix load_strip(const task *t, int64_t row, tn_span step)
 {
     const large_job *job = t->job;
     float *room = worker_room(&job->rooms, t->worker, job->a_copy);
-    tn_matrix a = matrix_from(t->a, first, step.first);
-    if (!job->packs_strips)
-        return matrix_with_float_rows(a, tn_min(t->rows - first, GROUP_ROWS), step.count, room);
-    pack_strips(room, job->strip_stride, a, t->rows - first, step.count);
-    return (tn_matrix){(const char *)room, TN_F32, 1, TILE_ROWS};
-}
-
-static tn_matrix strip_of_group(const large_job *job, tn_matrix group, int64_t row)
-{
-    if (!job->packs_strips)
-        return matrix_from(group, row, 0);
-    group.data += row / TILE_ROWS * job->strip_stride * FLOAT_BYTES;
-    return group;
+    tn_matrix a = matrix_from(t->a, row, step.first);
+    if (job->packs_strips) {
+        if (row % GROUP_ROWS == 0)
+            pack_strips(room, job->strip_stride, a, t->rows - row, step.count);
+        return (tn_matrix){(const char *)(room + row % GROUP_ROWS / TILE_ROWS * job->strip_stride), TN_F32, 1,
+                           TILE_ROWS};
+    }
+    return matrix_with_float_rows(a, tn_min(t->rows - row, TILE_ROWS), step.count, room);
 }
 
 /* Where the sums of a strip are, and their place in the result. */
@@ -165,13 +187,21 @@ static tn_tile sums_of_strip(const task *t, const pass *p, int64_t row)
     return (tn_tile){sums, job->sums_stride, first, n, tn_min(t->rows - row, TILE_ROWS), p->columns.count};
 }
 
+/* Rows of `a` that are worth fetching: the passes over later columns find them in the last-level cache. */
+static region unseen_rows(const task *t, const pass *p, int64_t first, int64_t most)
+{
+    if (!p || p->columns.first > 0)
+        return (region){0};
+    return region_of(matrix_from(t->a, first, p->step.first), tn_min(t->rows - first, most), p->step.count);
+}
+
 /* `next` is NULL in a task's last pass. */
 static void run_pass(const task *t, const pass *p, const pass *next)
 {
     const large_job *job = t->job;
     float *panels = worker_room(&job->rooms, t->worker, job->panels);
-    tn_matrix b = matrix_from(t->b, p->step.first, p->columns.first), group = {0};
-    tn_pack_panels(panels, job->panel_stride, &b, p->step.count, p->columns.count);
+    tn_matrix b = matrix_from(t->b, p->step.first, p->columns.first);
+    pack_pass(panels, job->panel_stride, b, p->step.count, p->columns.count);
     region next_b = {0}, next_a = {0};
     if (next)
         next_b = region_of(matrix_from(t->b, next->step.first, next->columns.first), next->step.count,
@@ -181,25 +211,25 @@ static void run_pass(const task *t, const pass *p, const pass *next)
     int64_t a_unit = job->packs_strips ? GROUP_ROWS : TILE_ROWS;
     wanted_lines wanted;
     for (int64_t row = 0; row < t->rows; row += TILE_ROWS) {
-        if (row % GROUP_ROWS == 0)
-            group = load_group(t, row, p->step);
-        if (row % a_unit == 0) {
-            int64_t first = row + a_unit < t->rows ? row + a_unit : 0;
-            tn_span step = first || !next ? p->step : next->step;
-            next_a =
-                region_of(matrix_from(t->a, first, step.first), tn_min(t->rows - first, a_unit), step.count);
-        }
+        if (row % a_unit == 0)
+            next_a = row + a_unit < t->rows ? unseen_rows(t, p, row + a_unit, a_unit)
+                                            : unseen_rows(t, next, 0, a_unit);
         tn_tile sums = sums_of_strip(t, p, row);
         wanted.count = 0;
         if (delivers)
             want_delivery(&wanted, &job->gemm->result, &sums);
+        if (job->sums_in_result && p->step.first == 0 && row + TILE_ROWS < t->rows) {
+            tn_tile later = sums_of_strip(t, p, row + TILE_ROWS);
+            region r = region_of(matrix_of_floats(later.values, later.stride), later.rows, later.columns);
+            want(&wanted, &r, 1);
+        }
         want(&wanted, &next_a, tn_divide_up(tn_min(a_unit - row % a_unit, t->rows - row), TILE_ROWS));
         want(&wanted, &next_b, tn_divide_up(t->rows - row, TILE_ROWS));
 
         tn_multiply_strip(&(tn_panel_product){.rows = sums.rows,
                                               .columns = sums.columns,
                                               .depth = p->step.count,
-                                              .a = strip_of_group(job, group, row % GROUP_ROWS),
+                                              .a = load_strip(t, row, p->step),
                                               .b = matrix_of_floats(panels, PANEL_WIDTH),
                                               .c = (float *)sums.values,
                                               .c_stride = sums.stride,
@@ -240,9 +270,9 @@ static void choose_parts(large_job *job, int64_t items, int threads)
 {
     const tn_gemm *gemm = job->gemm;
     int64_t strips = tn_divide_up(gemm->m, TILE_ROWS), panels = tn_divide_up(gemm->n, PANEL_WIDTH);
-    double work = (double)items * (double)gemm->m * (double)gemm->n * (double)gemm->k;
-    int64_t rounds =
-        threads == 1 ? 1 : (int64_t)fmin(work / threads / LEAST_TASK_WORK + 1, MOST_TASKS_PER_THREAD);
+    double area = (double)items * (double)gemm->m * (double)gemm->n / threads;
+    double most_rounds = fmin(area / LEAST_TASK_AREA, area * (double)gemm->k / LEAST_TASK_WORK);
+    int64_t rounds = threads == 1 ? 1 : (int64_t)fmax(fmin(most_rounds, MOST_TASKS_PER_THREAD), 1);
     int64_t parts = tn_divide_up(rounds * threads, items);
     int64_t fewest = job->sums_in_result || job->depth >= gemm->k ? 1 : tn_divide_up(gemm->m, MAX_TASK_ROWS);
     double best = INFINITY;

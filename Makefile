@@ -42,10 +42,10 @@ test quick: test-build models
 # whose exceptions it intercepts. Python also leaks by design. The command needs neither allowance.
 sanitize: test-build sanitize-build models
 	cd build/sanitize && ctest --parallel $(JOBS) --output-on-failure
-	TENON_COMMAND=build/sanitize/tenon $(PYTEST) tests/python/test_command.py
+	TENON_COMMAND=build/sanitize/tenon $(PYTEST) tests/python/test_command*.py -m "not slow"
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONPATH=$(CURDIR)/build/sanitize/python \
-	$(PYTEST) tests/python --capture=sys -m "not slow" --ignore tests/python/test_command.py $(ARGS)
+	$(PYTEST) tests/python --capture=sys -m "not slow" --ignore-glob "tests/python/test_command*.py" $(ARGS)
 
 # clang-tidy reads the build's compile commands and its generated files. It gets one file a process,
 # since version 14 loses track of va_start in any file but the first.

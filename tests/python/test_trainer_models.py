@@ -56,7 +56,12 @@ def test_what_starts_frozen_is_what_pytorch_does_not_train(cases, name):
         assert len(twins) == 1, f"{tied} is not in the file, under any name"
 
 
-@pytest.mark.parametrize("name", NAMES)
+def slow_but_for(quick, names):
+    """A simulated GPU takes minutes over all of them."""
+    return [pytest.param(name, marks=[] if name == quick else pytest.mark.slow) for name in names]
+
+
+@pytest.mark.parametrize("name", slow_but_for("llama_loss-torchscript", NAMES))
 def test_gradients_and_steps_follow_pytorch(cases, name, device):
     case = cases / name
     trainer = open_trainer(case, device)
@@ -83,7 +88,8 @@ def test_a_llama_s_step_stores_neither_scores_nor_logits(cases, exporter, device
     stored = re.findall(r"^b\d+: \w+\[(.*)\] slot", plan, re.MULTILINE)
     assert stored
     assert not [shape for shape in stored if "seq, seq" in shape]
-    logits = [shape for shape in stored if "259" in shape and "seq" in shape]
+    # A GPU pads the 259 classes.
+    logits = [shape for shape in stored if re.search(r"seq.*, (259|264)$", shape)]
     assert logits
     assert all(shape.startswith("floordiv(") for shape in logits), "a chunk's rows"
 

@@ -415,7 +415,8 @@ static void sweep_along_row(worker *w, const tn_stage *stage, int64_t row, int64
         count = tn_min(end - column, bound->block_size);
         seek(w, bound->outer_count, bound->loop_count, column);
         w->point = row * bound->columns + column;
-        plan_fetches(w, stage, count);
+        if (w->bound->stream_count)
+            plan_fetches(w, stage, count);
         run_calls(w, &stage->elements, count);
         w->results = w->results ? w->results + count : NULL;
         w->out = w->out ? w->out + count : NULL;
@@ -451,7 +452,8 @@ static void sweep_across_rows(worker *w, const tn_stage *stage, int64_t count)
 {
     for (int64_t column = 0; column < w->bound->columns && stage->elements.count; column++) {
         seek(w, w->bound->outer_count, w->bound->loop_count, column);
-        plan_fetches(w, stage, count);
+        if (w->bound->stream_count)
+            plan_fetches(w, stage, count);
         run_calls(w, &stage->elements, count);
     }
 }

@@ -19,8 +19,9 @@
 /* A task that sweeps across rows has blocks as long as its share of them, and reads runs of that length. */
 #define LEAST_ROWS_ACROSS 1024
 
-/* Fetching ahead repays its instructions only for arrays that come from memory; or from the last-level cache,
- * if the sweep jumps from row to row, which the processor does not foresee. */
+/* Fetching ahead repays its instructions only for arrays that come from memory, with enough calls to spread
+ * the requests over; or for those in the last-level cache, if the sweep jumps from row to row. */
+#define FEWEST_FETCHING_CALLS 6
 #define FEWEST_FETCHED_POINTS (1 << 22)
 #define FEWEST_FETCHED_ACROSS (1 << 17)
 
@@ -131,6 +132,15 @@ static bool run_in_pieces(tn_cpu_stream *stream, loop_job *job, int64_t tasks)
     return true;
 }
 
+static bool gains_by_fetching(const tn_bound_script *bound)
+{
+    int64_t points = tn_saturating_multiply(bound->rows, bound->columns);
+    if (bound->script->sweep == TN_SWEEP_ACROSS_ROWS)
+        return points >= FEWEST_FETCHED_ACROSS;
+    return bound->script->sweep == TN_SWEEP_ALONG_ROWS && points >= FEWEST_FETCHED_POINTS &&
+           bound->script->stages[0].computing_calls >= FEWEST_FETCHING_CALLS;
+}
+
 bool tn_cpu_run_kernel(tn_cpu_stream *stream, const tn_cpu_kernel *kernel, const tn_frame *frame)
 {
     loop_job job;
@@ -148,9 +158,7 @@ bool tn_cpu_run_kernel(tn_cpu_stream *stream, const tn_cpu_kernel *kernel, const
     bool across = bound->script->sweep == TN_SWEEP_ACROSS_ROWS;
     if (across)
         tasks = tn_min(tasks, tn_round_up(tn_divide_up(bound->rows, LEAST_ROWS_ACROSS), threads));
-    if (bound->script->sweep != TN_SWEEP_WHOLE_ROWS &&
-        tn_saturating_multiply(bound->rows, bound->columns) >=
-            (across ? FEWEST_FETCHED_ACROSS : FEWEST_FETCHED_POINTS))
+    if (gains_by_fetching(bound))
         tn_fetch_ahead(bound);
     if (reduces && bound->script->sweep == TN_SWEEP_ALONG_ROWS && bound->rows < tasks) {
         if (!run_in_pieces(stream, &job, tasks))

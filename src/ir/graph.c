@@ -183,6 +183,7 @@ const char *tn_primitive_name(tn_value x)
         [TN_BIND] = "bind",
         [TN_REQUIRE] = "require",
         [TN_HOST] = "host",
+        [TN_SEQUENCE] = "sequence",
         [TN_PRECOMPUTED] = "precomputed",
         [TN_APPEND] = "append",
     };

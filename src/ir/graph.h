@@ -79,6 +79,8 @@ typedef enum tn_primitive {
 
     TN_HOST, /* operands; `host`: one C function, which runs only on the CPU */
 
+    TN_SEQUENCE, /* tensors. Only lowerings read it, so it is never live */
+
     /* Storage, which only the last passes bring in. */
     TN_PRECOMPUTED, /* `formula`, over constants alone, which the device computes once */
     TN_APPEND,      /* an input with spare room, then pieces; where the first piece goes; `axis`. Writes the

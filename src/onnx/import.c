@@ -42,6 +42,17 @@ static tn_value look_up(tn_builder *b, const tn_scope *scope, const char *name)
             name);
 }
 
+static tn_value look_up_tensor(tn_builder *b, const tn_scope *scope, const char *name)
+{
+    tn_value value = look_up(b, scope, name);
+    if (value->primitive == TN_SEQUENCE)
+        tn_fail(b, TENON_UNSUPPORTED,
+                "\"%.200s\" is a sequence, and Tenon takes only a tensor there; use SequenceAt or "
+                "ConcatFromSequence first",
+                name);
+    return value;
+}
+
 static void lower_node(tn_builder *b, tn_scope *scope, const tn_onnx_node *node)
 {
     const tn_origin *outer_origin = b->origin;
@@ -50,8 +61,10 @@ static void lower_node(tn_builder *b, tn_scope *scope, const tn_onnx_node *node)
 
     const tn_onnx_op *row = tn_find_onnx_op(node);
     tn_value *inputs = TN_NEW(b->arena, tn_value, node->input_count);
-    for (int i = 0; i < node->input_count; i++)
-        inputs[i] = *node->inputs[i] ? look_up(b, scope, node->inputs[i]) : NULL;
+    for (int i = 0; i < node->input_count; i++) {
+        if (*node->inputs[i])
+            inputs[i] = (i == 0 && row->takes_sequence ? look_up : look_up_tensor)(b, scope, node->inputs[i]);
+    }
     tn_operation op = {.node = node,
                        .opset = node->opset,
                        .variant = row->variant,
@@ -98,7 +111,7 @@ void tn_lower_subgraph(tn_builder *b, const tn_operation *op, const tn_onnx_grap
         lower_node(b, scope, &graph->nodes[i]);
     b->random_key = outer_key;
     for (int i = 0; i < graph->output_count; i++)
-        outputs[i] = look_up(b, scope, graph->outputs[i].info.name);
+        outputs[i] = look_up_tensor(b, scope, graph->outputs[i].info.name);
 }
 
 /* Adds to `needed` every name that the node reads, in its subgraphs too. */
@@ -181,7 +194,7 @@ tn_value tn_lower_part(tn_builder *b, const tn_operation *op, const char *const 
     tn_map wanted = {0};
     tn_map_put_name(b->arena, &wanted, target, op->node);
     lower_needed_nodes(b, &part, &wanted);
-    return look_up(b, &part, target);
+    return look_up_tensor(b, &part, target);
 }
 
 void tn_import(tn_builder *b, const tenon_model *model, const tn_value *inputs, const int *outputs,
@@ -194,5 +207,6 @@ void tn_import(tn_builder *b, const tenon_model *model, const tn_value *inputs, 
         tn_map_put_name(b->arena, &wanted, graph->outputs[outputs[i]].info.name, graph);
     lower_needed_nodes(b, scope, &wanted);
     for (int i = 0; i < output_count; i++)
-        TN_PUSH(b->arena, &b->graph->body.results, look_up(b, scope, graph->outputs[outputs[i]].info.name));
+        TN_PUSH(b->arena, &b->graph->body.results,
+                look_up_tensor(b, scope, graph->outputs[outputs[i]].info.name));
 }

@@ -26,8 +26,9 @@ typedef struct tn_onnx_op {
         int least, most;
     } inputs;
     void (*lower)(tn_builder *b, const tn_operation *op);
-    int variant;        /* for operators that share one lowering */
-    const char *domain; /* NULL for the default domain */
+    int variant;         /* for operators that share one lowering */
+    const char *domain;  /* NULL for the default domain */
+    bool takes_sequence; /* as its first input. Every other input must be a tensor */
 } tn_onnx_op;
 
 /* Each file of ops/ has a table that ends in a zeroed row; ops/registry.c lists the tables. */

@@ -58,8 +58,10 @@ static bool follow(const chunking *job, chain *path, int depth, tn_value x, int 
     link *own = &path->links[depth];
     *own = (link){x, class_axis};
     path->count = depth + 1;
+    /* Logits that are no larger than the layer's input are not worth a loop. */
     if (x->primitive == TN_MATMUL)
-        return x->rank == 2 && class_axis == 1;
+        return x->rank == 2 && class_axis == 1 &&
+               !tn_size_at_most(job->sizes, x->dims[1], x->inputs[0]->dims[1]);
     if (tn_only_moves(x))
         return follow(job, path, depth + 1, x->inputs[0], source_class_axis(job->sizes, x, class_axis));
     int varying_count = 0;

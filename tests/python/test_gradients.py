@@ -290,4 +290,5 @@ def listed_as(gradient):
 def test_every_operator_is_checked_or_listed_as_having_no_gradient():
     supported = operators_in(PAGE.split("## Supported")[1].split("## ")[0])
     checked = {node.op_type for node in NODES} | {"If", "Scan"}  # in test_gradients_graphs.py
+    checked |= {name for name in supported if "Sequence" in name}  # in test_operators_sequences.py
     assert supported - checked == listed_as("None")

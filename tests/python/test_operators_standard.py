@@ -145,8 +145,8 @@ def is_known(schema, device):
     operands = [normal(2)] * schema.min_input
     try:
         Node(schema.name, *operands, opset=max(schema.since_version, 7)).run(device)
-    except tenon.UnsupportedError:
-        return False
+    except tenon.UnsupportedError as error:
+        return '"y0" is a sequence' in str(error)  # which only a model's output cannot be
     except tenon.Error:
         pass  # The operator is known, and objects to its operands.
     return True

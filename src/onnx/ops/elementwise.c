@@ -229,7 +229,7 @@ const tn_onnx_op tn_elementwise_ops[] = {
     {"Floor", 6, {1, 1}, lower_unary, TN_FLOOR},
     {"Greater", 7, {2, 2}, lower_mirrored, TN_LESS},
     {"GreaterOrEqual", 12, {2, 2}, lower_mirrored, TN_LESS_EQUAL},
-    {"Identity", 1, {1, 1}, lower_identity},
+    {"Identity", 1, {1, 1}, lower_identity, .takes_sequence = true},
     {"IsInf", 10, {1, 1}, lower_is_inf},
     {"IsNaN", 9, {1, 1}, lower_unary, TN_IS_NAN},
     {"Less", 7, {2, 2}, lower_binary, TN_LESS},

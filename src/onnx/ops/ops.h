@@ -11,8 +11,8 @@
 
 extern const tn_onnx_op tn_activation_ops[], tn_attention_ops[], tn_control_ops[], tn_elementwise_ops[],
     tn_gradient_ops[], tn_indexing_ops[], tn_loss_ops[], tn_matmul_ops[], tn_normalization_ops[],
-    tn_optimizer_ops[], tn_recurrent_ops[], tn_reduction_ops[], tn_reshaping_ops[], tn_slicing_ops[],
-    tn_softmax_ops[], tn_source_ops[], tn_window_ops[];
+    tn_optimizer_ops[], tn_recurrent_ops[], tn_reduction_ops[], tn_reshaping_ops[], tn_sequence_ops[],
+    tn_slicing_ops[], tn_softmax_ops[], tn_source_ops[], tn_window_ops[];
 
 /* The domain of ONNX Runtime's own operators. */
 #define TN_MICROSOFT "com.microsoft"

@@ -6,7 +6,6 @@ import warnings
 
 import numpy as np
 import torch
-from onnxscript import optimizer
 from torch import nn
 from torch.nn import functional
 
@@ -64,9 +63,6 @@ def write_model(case, flat, exporter, path):
         **options,
     )
     if exporter == "dynamo":
-        # This turns sequences into plain splits. Folding anything would rename weights.
-        optimizer.fold_constants(program.model, should_fold=lambda node: False)
-        optimizer.remove_unused_nodes(program.model)
         program.save(path)
 
 

@@ -388,7 +388,7 @@ def test_torch_attention_drops_its_weights(device):
 def test_torch_buffers_and_attributes_change_as_in_eager(device):
     def forward(m, x):
         y = m.norms(m.spectral(x).mT).mT
-        m.total = m.total + y.detach().sum()
+        m.total = m.total + y.detach().abs().sum()
         m.scale.mul_(0.9)
         m.penalty = y.square().mean()
         return y * m.scale.clone()

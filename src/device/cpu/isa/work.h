@@ -35,7 +35,7 @@ typedef struct tn_span {
 /* Part `index` of `total` cut into `parts`, as evenly as whole multiples of `unit` allow. */
 static inline tn_span even_part(int64_t total, int64_t unit, int64_t parts, int64_t index)
 {
-    if (parts == 1)
+    if (parts <= 1)
         return (tn_span){0, total};
     int64_t units = tn_divide_up(total, unit), each = units / parts, longer = units % parts;
     int64_t first = (index * each + tn_min(index, longer)) * unit;

@@ -33,7 +33,7 @@ train:
 	MAKEFLAGS=-s cmake --build build/release --parallel $(JOBS) --target train_llama
 	build/release/examples/train_llama examples/llama_loss/model.onnx examples/train_llama.txt build/trained_llama.onnx
 
-quick: SELECT := -m "not slow"
+quick: SELECT := -m "not slow and not published"
 test quick: test-build models
 	cd build/test && ctest --parallel $(JOBS) --output-on-failure
 	$(PYTEST) tests/python $(SELECT) $(ARGS)
@@ -45,7 +45,7 @@ sanitize: test-build sanitize-build models
 	TENON_COMMAND=build/sanitize/tenon $(PYTEST) tests/python/test_command*.py -m "not slow"
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONPATH=$(CURDIR)/build/sanitize/python \
-	$(PYTEST) tests/python --capture=sys -m "not slow" --ignore-glob "tests/python/test_command*.py" $(ARGS)
+	$(PYTEST) tests/python --capture=sys -m "not slow and not published" --ignore-glob "tests/python/test_command*.py" $(ARGS)
 
 # clang-tidy reads the build's compile commands and its generated files. It gets one file a process,
 # since version 14 loses track of va_start in any file but the first.

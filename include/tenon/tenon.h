@@ -59,7 +59,8 @@ typedef struct tenon_option {
 
 /* ---- Tensors ---- */
 
-/* Element types, numbered as in ONNX. A bool is one byte holding 0 or 1. */
+/* Element types, numbered as in ONNX. A bool is one byte holding 0 or 1. A type of fewer than 8 bits also
+ * takes a byte for each element, which lies in its low bits. */
 typedef enum tenon_dtype {
     TENON_UNDEFINED = 0,
     TENON_FLOAT32 = 1,
@@ -69,18 +70,35 @@ typedef enum tenon_dtype {
     TENON_INT16 = 5,
     TENON_INT32 = 6,
     TENON_INT64 = 7,
+    TENON_STRING = 8, /* each element is a `const char *`: UTF-8 on the host, ending in a zero byte */
     TENON_BOOL = 9,
     TENON_FLOAT16 = 10,
     TENON_FLOAT64 = 11,
     TENON_UINT32 = 12,
     TENON_UINT64 = 13,
-    TENON_BFLOAT16 = 16
+    TENON_BFLOAT16 = 16,
+    TENON_FLOAT8_E4M3FN = 17,
+    TENON_FLOAT8_E4M3FNUZ = 18,
+    TENON_FLOAT8_E5M2 = 19,
+    TENON_FLOAT8_E5M2FNUZ = 20,
+    TENON_UINT4 = 21,
+    TENON_INT4 = 22,
+    TENON_FLOAT4_E2M1FN = 23,
+    TENON_FLOAT8_E8M0FNU = 24,
+    TENON_UINT2 = 25,
+    TENON_INT2 = 26,
+
+    /* Containers, which have no number in ONNX. Each is a vector of tenon_tensor, wholly on the host. A
+     * sequence holds tensors of one type, or maps. A map holds two vectors of one length: keys, then values.
+     */
+    TENON_SEQUENCE = 256,
+    TENON_MAP = 257
 } tenon_dtype;
 
 /* NumPy's name for a type, such as "float32". Any number is accepted. */
 TENON_API const char *tenon_dtype_name(tenon_dtype dtype);
 
-/* The bytes in one element, or 0 for a type that Tenon does not compute with. */
+/* The bytes in one element; or 0 for a container, and for a type that Tenon lacks. */
 TENON_API size_t tenon_dtype_size(tenon_dtype dtype);
 
 typedef enum tenon_memory { TENON_MEMORY_HOST = 0, TENON_MEMORY_CUDA = 1 } tenon_memory;
@@ -99,7 +117,8 @@ typedef struct tenon_tensor {
 } tenon_tensor;
 
 /* Frees the name, shape and elements of a tensor that Tenon allocated, and clears it. Such a tensor may
- * outlive every other object, and any thread may free it. A tensor with no owner is left alone. */
+ * outlive every other object, and any thread may free it. It owns its strings, or all that it contains. A
+ * tensor with no owner is left alone. */
 TENON_API void tenon_tensor_free(tenon_tensor *tensor);
 
 /* Reads a NumPy .npy file or an ONNX TensorProto (.pb), told apart by content. The name is the one that
@@ -131,13 +150,17 @@ typedef enum tenon_role {
     TENON_WEIGHT = 3 /* every initializer of the main graph */
 } tenon_role;
 
-/* What the file declares about a value. It lives as long as the model. */
+/* What the file declares about a value. It lives as long as the model. Later versions may add fields at the
+ * end. */
 typedef struct tenon_value_info {
     const char *name;
-    tenon_dtype dtype;
-    int32_t rank;                 /* -1 if not declared */
+    tenon_dtype dtype;            /* for a container, that of its tensors or its values */
+    int32_t rank;                 /* -1 if not declared, and for a container */
     const int64_t *shape;         /* -1 for a dynamic axis */
     const char *const *dim_names; /* "" for an axis with no name */
+    tenon_dtype container;        /* TENON_SEQUENCE or TENON_MAP; TENON_UNDEFINED for a tensor */
+    tenon_dtype key_dtype;        /* of a map, or of the maps in a sequence */
+    int32_t may_be_absent;        /* whether it has ONNX's optional type */
 } tenon_value_info;
 
 TENON_API size_t tenon_model_value_count(const tenon_model *model, tenon_role role);
@@ -244,7 +267,10 @@ TENON_API void tenon_context_set_seed(tenon_context *context, uint64_t seed);
  * Each of `outputs` names an output of the model and the `memory` to put it in; outputs that nobody
  * names are not computed. Where `data` is NULL, Tenon allocates the tensor and fills in every field: it
  * aliases nothing, and the caller frees it with tenon_tensor_free(). Otherwise it must be dense, of the
- * right type and shape, and may overlap an input.
+ * right type and shape, and may overlap an input. Strings and containers are always allocated, on the host.
+ *
+ * An input that may be absent can be left out. An output that is absent gets the type TENON_UNDEFINED, and
+ * no elements.
  *
  * After a failure, nothing is left to free, memory that the caller supplied for outputs holds
  * unspecified values, and the context is ready for another run. */

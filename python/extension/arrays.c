@@ -1,7 +1,7 @@
 /* NumPy arrays in and out, through the buffer protocol and with no copies. */
 #include "extension.h"
 
-#define DTYPE_LIMIT (TENON_BFLOAT16 + 1)
+#define DTYPE_LIMIT (TENON_INT2 + 1)
 
 static PyObject *array_type;          /* numpy.ndarray */
 static PyObject *dtypes[DTYPE_LIMIT]; /* NumPy's type for each of Tenon's, or NULL */
@@ -117,7 +117,7 @@ PyObject *ext_own_tensor(tenon_tensor *tensor, PyObject *before_free)
     return &self->base;
 }
 
-static PyObject *shape_tuple(const tenon_tensor *tensor)
+PyObject *ext_shape_tuple(const tenon_tensor *tensor)
 {
     PyObject *shape = PyTuple_New(tensor->rank);
     for (int axis = 0; shape && axis < tensor->rank; axis++) {
@@ -128,14 +128,20 @@ static PyObject *shape_tuple(const tenon_tensor *tensor)
     return shape;
 }
 
-PyObject *ext_wrap_as_array(tenon_tensor *tensor)
+PyObject *ext_array_over(const tenon_tensor *tensor, PyObject *memory)
 {
-    PyObject *dtype = dtypes[tensor->dtype], *memory = ext_own_tensor(tensor, Py_None);
-    PyObject *shape = memory ? shape_tuple(ext_owned_tensor(memory)) : NULL;
-    PyObject *array = shape ? PyObject_CallFunctionObjArgs(array_type, shape, dtype, memory, NULL) : NULL;
+    PyObject *shape = memory ? ext_shape_tuple(tensor) : NULL;
+    PyObject *array =
+        shape ? PyObject_CallFunctionObjArgs(array_type, shape, dtypes[tensor->dtype], memory, NULL) : NULL;
     Py_XDECREF(shape);
     Py_XDECREF(memory);
     return array;
+}
+
+PyObject *ext_wrap_as_array(tenon_tensor *tensor)
+{
+    PyObject *memory = ext_own_tensor(tensor, Py_None);
+    return memory ? ext_array_over(ext_owned_tensor(memory), memory) : NULL;
 }
 
 /* ---- Setting up ---- */
@@ -144,7 +150,7 @@ static bool add_dtype(PyObject *make_dtype, tenon_dtype dtype)
 {
     const char *name = tenon_dtype_name(dtype);
     PyObject *scalar_type =
-        ext_import(dtype == TENON_BFLOAT16 ? "ml_dtypes" : "numpy", dtype == TENON_BOOL ? "bool_" : name);
+        ext_import(dtype >= TENON_BFLOAT16 ? "ml_dtypes" : "numpy", dtype == TENON_BOOL ? "bool_" : name);
     dtypes[dtype] = scalar_type ? PyObject_CallFunctionObjArgs(make_dtype, scalar_type, NULL) : NULL;
     PyObject *number = dtypes[dtype] ? PyLong_FromLong(dtype) : NULL;
     bool added = number && PyDict_SetItem(dtype_numbers, dtypes[dtype], number) == 0;
@@ -165,7 +171,7 @@ bool ext_set_up_arrays(void)
     PyObject *make_dtype = ready ? ext_import("numpy", "dtype") : NULL;
     ready = make_dtype != NULL;
     for (tenon_dtype dtype = 0; ready && dtype < DTYPE_LIMIT; dtype++)
-        ready = tenon_dtype_size(dtype) == 0 || add_dtype(make_dtype, dtype);
+        ready = tenon_dtype_size(dtype) == 0 || dtype == TENON_STRING || add_dtype(make_dtype, dtype);
     Py_XDECREF(make_dtype);
     return ready;
 }

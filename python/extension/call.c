@@ -45,8 +45,7 @@ static ext_outcome borrow_inputs(ext_call *job, PyObject *feed)
         loan->value = Py_NewRef(value);
         if (!(tensor->name = ext_name_bytes(name, &loan->name_holder)))
             return EXT_RAISED;
-        ext_outcome outcome =
-            PyCapsule_CheckExact(value) ? ext_lend_dlpack(loan, tensor) : ext_lend_array(loan, tensor);
+        ext_outcome outcome = ext_lend(loan, tensor);
         if (outcome != EXT_LENT)
             return outcome;
     }
@@ -86,7 +85,9 @@ PyObject *ext_wrap_outputs(ext_call *job, const ext_placement *place)
     PyObject *results = PyList_New((Py_ssize_t)job->output_count);
     for (size_t i = 0; results && i < job->output_count; i++) {
         tenon_tensor *output = &job->outputs[i];
+        bool is_flat = output->dtype != TENON_STRING && tenon_dtype_size(output->dtype);
         PyObject *result = !output->owner     ? Py_NewRef(Py_None)
+                           : !is_flat         ? ext_copy_value(output)
                            : place->as_dlpack ? ext_wrap_as_dlpack(output, place->before_free)
                                               : ext_wrap_as_array(output);
         if (!result || PyList_SetItem(results, (Py_ssize_t)i, result) != 0)

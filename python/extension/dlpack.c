@@ -6,6 +6,7 @@
 
 enum { ON_CPU = 1, ON_CUDA = 2, ON_CUDA_PINNED_HOST = 3, ON_CUDA_MANAGED = 13 };
 enum { SIGNED = 0, UNSIGNED = 1, FLOAT = 2, BFLOAT = 4, BOOLEAN = 6 };
+enum { E4M3FN = 10, E4M3FNUZ = 11, E5M2 = 12, E5M2FNUZ = 13, E8M0FNU = 14 };
 
 typedef struct dl_tensor {
     void *data;
@@ -43,7 +44,12 @@ static uint8_t type_code(tenon_dtype dtype)
     case TENON_INT16:
     case TENON_INT32:
     case TENON_INT64: return SIGNED;
-    default: return UNSIGNED;
+    case TENON_FLOAT8_E4M3FN: return E4M3FN;
+    case TENON_FLOAT8_E4M3FNUZ: return E4M3FNUZ;
+    case TENON_FLOAT8_E5M2: return E5M2;
+    case TENON_FLOAT8_E5M2FNUZ: return E5M2FNUZ;
+    case TENON_FLOAT8_E8M0FNU: return E8M0FNU;
+    default: return UNSIGNED; /* a narrower type leaves as its bits, in a uint8 */
     }
 }
 
@@ -51,9 +57,9 @@ static uint8_t type_code(tenon_dtype dtype)
 
 static tenon_dtype dtype_of(const dl_tensor *lent)
 {
-    for (tenon_dtype dtype = 0; dtype <= TENON_BFLOAT16 && lent->lanes == 1; dtype++) {
+    for (tenon_dtype dtype = 0; dtype <= TENON_FLOAT8_E8M0FNU && lent->lanes == 1; dtype++) {
         size_t bits = 8 * tenon_dtype_size(dtype);
-        if (bits && bits == lent->bits && type_code(dtype) == lent->type_code)
+        if (bits && dtype != TENON_STRING && bits == lent->bits && type_code(dtype) == lent->type_code)
             return dtype;
     }
     return TENON_UNDEFINED;

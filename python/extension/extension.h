@@ -31,7 +31,8 @@ const char *ext_name_bytes(PyObject *name, PyObject **out_holder);
 /* Appends `item` and drops the caller's reference to it. If anything failed, clears `*list`. */
 void ext_append(PyObject **list, PyObject *item);
 
-/* A tuple of the name, the element type and the shape. */
+/* A tuple of the name, the type and the shape. The type is as in "float32" or
+ * "optional(seq(map(string,float32)))". */
 PyObject *ext_describe_value(const tenon_value_info *value);
 
 /* `from module_name import name`, as a new reference. */
@@ -104,6 +105,12 @@ ext_outcome ext_lend_array(ext_loan *loan, tenon_tensor *tensor);
 PyObject *ext_own_tensor(tenon_tensor *tensor, PyObject *before_free);
 PyObject *ext_wrap_as_array(tenon_tensor *tensor);
 
+/* A NumPy array like `tensor` over a buffer, whose reference it takes over. That may be NULL, having raised.
+ */
+PyObject *ext_array_over(const tenon_tensor *tensor, PyObject *memory);
+
+PyObject *ext_shape_tuple(const tenon_tensor *tensor);
+
 /* The tensor inside the object that ext_own_tensor() gave. */
 const tenon_tensor *ext_owned_tensor(PyObject *owner);
 
@@ -114,6 +121,17 @@ ext_outcome ext_lend_dlpack(ext_loan *loan, tenon_tensor *tensor);
 
 /* Takes over an output, even if it fails, and gives a DLPack capsule. */
 PyObject *ext_wrap_as_dlpack(tenon_tensor *tensor, PyObject *before_free);
+
+/* ---- values.c: strings and containers ---- */
+
+PyObject *ext_strings(PyObject *module, PyObject *arguments);
+PyObject *ext_container(PyObject *module, PyObject *arguments);
+
+/* Describes the value of a loan, whether that is an array, a DLPack capsule, or what those two made. */
+ext_outcome ext_lend(ext_loan *loan, tenon_tensor *tensor);
+
+/* A copy of a host tensor of any type: an array, a list for a sequence, or a dict for a map. */
+PyObject *ext_copy_value(const tenon_tensor *tensor);
 
 /* ---- call.c ---- */
 

@@ -109,6 +109,15 @@ void ext_append(PyObject **list, PyObject *item)
     Py_XDECREF(item);
 }
 
+static PyObject *type_text(const tenon_value_info *value)
+{
+    bool is_list = value->container == TENON_SEQUENCE, has_keys = value->key_dtype != TENON_UNDEFINED;
+    return PyUnicode_FromFormat(
+        "%s%s%s%s%s%s%s", value->may_be_absent ? "optional(" : "", is_list ? "seq(" : "",
+        has_keys ? "map(" : "", has_keys ? tenon_dtype_name(value->key_dtype) : "", has_keys ? "," : "",
+        tenon_dtype_name(value->dtype), &")))"[3 - (value->may_be_absent != 0) - is_list - has_keys]);
+}
+
 PyObject *ext_describe_value(const tenon_value_info *value)
 {
     PyObject *shape = PyList_New(0);
@@ -117,7 +126,7 @@ PyObject *ext_describe_value(const tenon_value_info *value)
                            : *value->dim_names[axis] ? ext_text(value->dim_names[axis])
                                                      : Py_NewRef(Py_None));
     }
-    return shape ? Py_BuildValue("NsN", ext_text(value->name), tenon_dtype_name(value->dtype), shape) : NULL;
+    return shape ? Py_BuildValue("NNN", ext_text(value->name), type_text(value), shape) : NULL;
 }
 
 static PyObject *model_values(PyObject *Py_UNUSED(module), PyObject *arguments)
@@ -201,6 +210,8 @@ static PyMethodDef functions[] = {
     {"compile", ext_compile, METH_VARARGS, NULL},
     {"variant_count", ext_variant_count, METH_O, NULL},
     {"run", (PyCFunction)(void (*)(void))ext_run, METH_FASTCALL, NULL},
+    {"strings", ext_strings, METH_VARARGS, NULL},
+    {"container", ext_container, METH_VARARGS, NULL},
     {"forward", ext_forward, METH_VARARGS, NULL},
     {"backward", ext_backward, METH_VARARGS, NULL},
     {"inspect", ext_inspect, METH_VARARGS, NULL},

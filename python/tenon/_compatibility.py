@@ -100,13 +100,23 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
+def _onnx_type(own: str) -> str:
+    """From "seq(float32)" to "seq(tensor(float))"."""
+    held = own.rstrip(")").replace(",", "(").rpartition("(")[2]
+    before, _, after = own.rpartition(held)
+    names = {
+        "float32": "float",
+        "float64": "double",
+        "float4_e2m1fn": "float4e2m1",
+        "float8_e8m0fnu": "float8e8m0",
+    }
+    return f"{before}tensor({names.get(held, held.replace('_', ''))}){after}"
+
+
 def describe_values(model: "_core._Model", role: int) -> list[NodeArg]:
     """A model's inputs or outputs, with their types spelled as ONNX spells them."""
-    onnx_names = {"float32": "float", "float64": "double"}
-    return [
-        NodeArg(name, f"tensor({onnx_names.get(dtype, dtype)})", shape)
-        for name, dtype, shape in _core.model_values(model, role)
-    ]
+    values = _core.model_values(model, role)
+    return [NodeArg(name, _onnx_type(own), shape) for name, own, shape in values]
 
 
 def warn_of_missing_files(options: SessionOptions) -> None:

@@ -22,7 +22,7 @@ def load_model_bytes(data: bytes | bytearray | memoryview, folder: bytes, /) -> 
     """An empty `folder` refuses external data."""
 
 def model_values(model: _Model, role: int, /) -> list[tuple[str, str, list[int | str | None]]]:
-    """The name, element type and shape of each."""
+    """The name, type and shape of each. A type is as in "float32" or "seq(map(int64,float32))"."""
 
 def model_property(model: _Model, key: str, /) -> str: ...
 def model_metadata(model: _Model, /) -> list[tuple[str, str]]: ...
@@ -44,6 +44,12 @@ def run(
     That means DLPack capsules, and NumPy arrays of its types, in native byte order, whose strides
     are whole elements.
     """
+
+def strings(items: tuple[bytes, ...], like: object, /) -> object:
+    """An input that holds these strings, in the shape of the array `like`."""
+
+def container(items: tuple[object, ...], is_map: bool, /) -> object:
+    """An input that holds these tensors: a sequence's items, or a map's keys and values."""
 
 def forward(
     program: _Program,

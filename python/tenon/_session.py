@@ -177,6 +177,7 @@ class InferenceSession:
 
         Inputs are NumPy arrays of any layout, DLPack tensors, or Python numbers and lists. Outputs
         are NumPy arrays; if any input is a torch tensor they are torch tensors, on its device.
+        Strings are arrays of `str`, a sequence is a list, a map is a dict, and None is absent.
         """
         names = self._output_names if output_names is None else self._choose(output_names)
         if self._turn is None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from tenon import _core
 from tenon._errors import Error, InvalidArgumentError
 
 _DLPACK_CUDA_DEVICES = (2, 13)  # device memory, and managed memory
@@ -17,7 +18,9 @@ _OWN_STREAM = 0
 _LEGACY_DEFAULT_STREAM = 1
 _DTYPE_NAMES = frozenset(
     ["bool", "bfloat16", "float16", "float32", "float64"]
-    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (2, 4, 8, 16, 32, 64)]
+    + [f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
+    + ["float4_e2m1fn"]
 )
 
 
@@ -76,6 +79,8 @@ def _from_dlpack(value: Any, stream: int) -> object:
 def _from_numbers(name: str, value: object, declared: str | None) -> npt.NDArray[Any]:
     """Python's numbers have no width, so they take the input's type if they fit it."""
     array = np.asarray(value)
+    if declared == "string":
+        return np.asarray(value, object)
     if declared not in _DTYPE_NAMES or array.dtype.kind not in "biuf":
         return array
     converted = array.astype(declared) if "float" in declared else np.asarray(value, declared)
@@ -86,18 +91,41 @@ def _from_numbers(name: str, value: object, declared: str | None) -> npt.NDArray
     return converted
 
 
-def _from_array(name: str, array: npt.NDArray[Any]) -> npt.NDArray[Any]:
+def _from_strings(name: str, array: npt.NDArray[Any]) -> object:
+    items = array.ravel().tolist()
+    if not all(isinstance(item, (str, bytes)) for item in items):
+        raise InvalidArgumentError(
+            f'input "{name}" holds objects that are not strings; give an array of one type'
+        )
+    encoded = (s.encode(errors="surrogateescape") if isinstance(s, str) else s for s in items)
+    return _core.strings(tuple(encoded), np.empty(array.shape, bool))
+
+
+def _from_array(name: str, array: npt.NDArray[Any]) -> object:
+    if array.dtype.kind in "OSTU":
+        return _from_strings(name, array)
     if array.dtype.name not in _DTYPE_NAMES:
         raise InvalidArgumentError(
-            f'input "{name}" has the type {array.dtype}, which Tenon does not compute with; '
-            "give an array of bools, integers or floats"
+            f'input "{name}" has the type {array.dtype}, which Tenon lacks; '
+            "give an array of bools, integers, floats or strings"
         )
     if array.dtype.isnative and not any(stride % array.itemsize for stride in array.strides):
         return array
     return array.astype(array.dtype.newbyteorder("="), order="C")
 
 
+def _inside(declared: str | None, kind: str) -> str | None:
+    """What a type such as "seq(float32)" holds, if it is of that kind."""
+    return declared[len(kind) + 1 : -1] if declared and declared.startswith(f"{kind}(") else None
+
+
 def _convert(name: str, value: object, declared: str | None, stream: int) -> object:
+    declared = _inside(declared, "optional") or declared
+    if (held := _inside(declared, "seq")) and isinstance(value, (list, tuple)):
+        return _core.container(tuple(_convert(name, x, held, stream) for x in value), False)
+    if (held := _inside(declared, "map")) and isinstance(value, Mapping):
+        pairs = zip((list(value), list(value.values())), held.split(","), strict=True)
+        return _core.container(tuple(_convert(name, *pair, stream) for pair in pairs), True)
     if _is_torch(value):
         return _from_torch(value)
     if _speaks_dlpack(value):
@@ -110,7 +138,7 @@ def _convert(name: str, value: object, declared: str | None, stream: int) -> obj
 
 
 def convert_feed(feed: object, dtypes: Mapping[str, str]) -> tuple[dict[str, object], Placement]:
-    """`dtypes` has the element type that the model declares for each input."""
+    """`dtypes` has the type that the model declares for each input."""
     if not isinstance(feed, Mapping):
         raise InvalidArgumentError(
             f"the feed must be a dict from input names to arrays, not {type(feed).__name__}"
@@ -118,6 +146,8 @@ def convert_feed(feed: object, dtypes: Mapping[str, str]) -> tuple[dict[str, obj
     placement = _place(list(feed.values()))
     converted = {}
     for name, value in feed.items():
+        if value is None and name in dtypes:
+            continue
         try:
             converted[name] = _convert(name, value, dtypes.get(name), placement.stream)
         except Error:
@@ -129,6 +159,7 @@ def convert_feed(feed: object, dtypes: Mapping[str, str]) -> tuple[dict[str, obj
     return converted, placement
 
 
-def to_torch(capsules: list[object]) -> list[Any]:
-    """Wraps outputs as torch tensors, with no copy."""
-    return [sys.modules["torch"].from_dlpack(capsule) for capsule in capsules]
+def to_torch(outputs: list[object]) -> list[Any]:
+    """Wraps the outputs that are DLPack capsules as torch tensors, with no copy."""
+    wrap = sys.modules["torch"].from_dlpack
+    return [wrap(x) if type(x).__name__ == "PyCapsule" else x for x in outputs]

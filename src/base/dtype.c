@@ -18,7 +18,7 @@ static const struct {
     {"int16", 2, 15},
     {"int32", 4, 31},
     {"int64", 8, 63},
-    {"string", 0, 0},
+    {"string", sizeof(uint64_t), 0},
     {"bool", 1, 1},
     {"float16", 2, 11},
     {"float64", 8, 53},
@@ -27,20 +27,24 @@ static const struct {
     {"complex64", 0, 0},
     {"complex128", 0, 0},
     {"bfloat16", 2, 8},
-    {"float8_e4m3fn", 0, 0},
-    {"float8_e4m3fnuz", 0, 0},
-    {"float8_e5m2", 0, 0},
-    {"float8_e5m2fnuz", 0, 0},
-    {"uint4", 0, 0},
-    {"int4", 0, 0},
-    {"float4_e2m1fn", 0, 0},
-    {"float8_e8m0fnu", 0, 0},
-    {"uint2", 0, 0},
-    {"int2", 0, 0},
+    {"float8_e4m3fn", 1, 0},
+    {"float8_e4m3fnuz", 1, 0},
+    {"float8_e5m2", 1, 0},
+    {"float8_e5m2fnuz", 1, 0},
+    {"uint4", 1, 0},
+    {"int4", 1, 0},
+    {"float4_e2m1fn", 1, 0},
+    {"float8_e8m0fnu", 1, 0},
+    {"uint2", 1, 0},
+    {"int2", 1, 0},
 };
+
+_Static_assert(sizeof(const char *) == sizeof(uint64_t), "a string's code is its address");
 
 const char *tenon_dtype_name(tenon_dtype dtype)
 {
+    if (dtype == TENON_SEQUENCE || dtype == TENON_MAP)
+        return dtype == TENON_MAP ? "map" : "sequence";
     return (unsigned)dtype < (unsigned)TN_COUNT_OF(dtypes) ? dtypes[dtype].name : "unknown";
 }
 

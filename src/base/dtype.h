@@ -26,7 +26,7 @@ typedef tenon_dtype tn_dtype;
 #define TN_F32 TENON_FLOAT32
 #define TN_F64 TENON_FLOAT64
 
-/* One more than the largest supported type's number. */
+/* One more than the largest number of a type that kernels compute with. */
 #define TN_DTYPE_LIMIT (TENON_BFLOAT16 + 1)
 
 static inline bool tn_is_half(tn_dtype dtype)
@@ -48,6 +48,31 @@ static inline bool tn_is_integer(tn_dtype dtype)
 {
     return tn_is_signed_integer(dtype) || dtype == TN_U8 || dtype == TN_U16 || dtype == TN_U32 ||
            dtype == TN_U64;
+}
+
+static inline bool tn_is_computed(tn_dtype dtype)
+{
+    return tn_is_float(dtype) || tn_is_integer(dtype) || dtype == TN_BOOL;
+}
+
+/* Kernels know strings, and the types of 8 bits or fewer that C lacks, only by their *codes*: an address, or
+ * the bits in a byte. */
+static inline bool tn_is_coded(tn_dtype dtype)
+{
+    return dtype == TENON_STRING || (dtype >= TENON_FLOAT8_E4M3FN && dtype <= TENON_INT2);
+}
+
+/* The type of the codes, or `dtype` itself if it is not coded. */
+static inline tn_dtype tn_code_dtype(tn_dtype dtype)
+{
+    return dtype == TENON_STRING ? TN_U64 : tn_is_coded(dtype) ? TN_U8 : dtype;
+}
+
+/* How many elements a file packs into one byte, the first in the lowest bits; 1 if it packs none. */
+static inline int tn_elements_per_byte(tn_dtype dtype)
+{
+    bool is_nibble = dtype == TENON_UINT4 || dtype == TENON_INT4 || dtype == TENON_FLOAT4_E2M1FN;
+    return is_nibble ? 2 : dtype == TENON_UINT2 || dtype == TENON_INT2 ? 4 : 1;
 }
 
 /* The type in which values of `dtype` are computed and summed. */

@@ -64,6 +64,37 @@ void tn_tensor_pack(const tenon_tensor *tensor, void *dense)
         memcpy(dense, tensor->data, tn_tensor_bytes(tensor));
 }
 
+size_t tn_text_bytes(const tenon_tensor *strings)
+{
+    int64_t bytes = 0;
+    for (int64_t i = 0, count = tn_element_count(strings->rank, strings->shape); i < count; i++)
+        bytes = tn_saturating_add(bytes, (int64_t)strlen(tn_string_at(strings, i)) + 1);
+    return (size_t)bytes;
+}
+
+void tn_move_strings(const tenon_tensor *strings, char *text)
+{
+    for (int64_t i = 0, count = tn_element_count(strings->rank, strings->shape); i < count; i++) {
+        const char *string = tn_string_at(strings, i);
+        size_t bytes = strlen(string) + 1;
+        ((const char **)strings->data)[i] = memcpy(text, string, bytes);
+        text += bytes;
+    }
+}
+
+void *tn_copy_elements(const tenon_tensor *tensor)
+{
+    size_t bytes = tn_tensor_bytes(tensor);
+    bool has_text = tensor->dtype == TENON_STRING;
+    tenon_tensor copy = {"", tensor->dtype, tensor->rank, tensor->shape};
+    copy.data = tn_allocate(bytes + (has_text ? tn_text_bytes(tensor) : 0));
+    if (copy.data)
+        tn_tensor_pack(tensor, copy.data);
+    if (copy.data && has_text)
+        tn_move_strings(&copy, (char *)copy.data + bytes);
+    return copy.data;
+}
+
 const char *tn_format_shape(tn_shape_text *text, int rank, const int64_t *shape)
 {
     char *next = text->text, *end = next + sizeof text->text;

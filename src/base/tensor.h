@@ -21,6 +21,22 @@ bool tn_tensor_is_dense(const tenon_tensor *tensor);
 /* Copies a host tensor with any strides into dense memory. */
 void tn_tensor_pack(const tenon_tensor *tensor, void *dense);
 
+/* An element of a dense tensor of strings. NULL, which is what padding leaves, counts as "". */
+static inline const char *tn_string_at(const tenon_tensor *strings, int64_t index)
+{
+    const char *string = ((const char *const *)strings->data)[index];
+    return string ? string : "";
+}
+
+/* The bytes of all the strings of such a tensor, with their zeros; and a copy of them into `text`, at which
+ * the tensor's elements then point. */
+size_t tn_text_bytes(const tenon_tensor *strings);
+void tn_move_strings(const tenon_tensor *strings, char *text);
+
+/* One allocation with a host tensor's elements in row-major order, and their text; or NULL. A tensor of
+ * strings must be dense. */
+void *tn_copy_elements(const tenon_tensor *tensor);
+
 /* Writes "[2, 3]" into `text`, and returns it. */
 typedef struct tn_shape_text {
     char text[TN_MAX_RANK * 22 + 3];

@@ -125,6 +125,7 @@ struct tenon_device {
 tenon_status tn_cpu_open(int threads, const char *isa, tn_device **out_device, tenon_error *error);
 tenon_status tn_cuda_open(int index, const char *isa, tn_device **out_device, tenon_error *error);
 
+extern const tn_target tn_cpu_target, tn_gpu_target;
 extern const tn_clock tn_cpu_clock, tn_gpu_clock;
 
 /* Adds a reference, which tenon_device_free() drops. */

@@ -20,7 +20,8 @@ static int start_of_free_order(const tn_tape *t)
     if (t->derivative->seeds_come_late)
         return nodes->count;
     int n = nodes->count;
-    while (n > 0 && !tn_is_effect(nodes->items[n - 1]) && nodes->items[n - 1]->primitive != TN_IF)
+    while (n > 0 && !tn_is_effect(nodes->items[n - 1]) && nodes->items[n - 1]->primitive != TN_IF &&
+           !tn_rebinds(nodes->items[n - 1]))
         n--;
     return n;
 }

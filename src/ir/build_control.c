@@ -1,7 +1,5 @@
-/* Builders of regions, and of the primitives that own them. */
-#include "base/tensor.h"
-#include "ir/builder.h"
-#include "ir/random.h"
+/* Builders of regions, and of the if. */
+#include "ir/bundle.h"
 
 tn_region *tn_open_region(tn_builder *b)
 {
@@ -24,17 +22,11 @@ static void reopen_region(tn_builder *b, tn_region *region)
     b->region = region;
 }
 
-static tn_value result_of(tn_builder *b, tn_value control, int index, tn_dtype dtype, const tn_shape *shape)
+tn_value tn_result_of(tn_builder *b, tn_value control, int index, tn_dtype dtype, const tn_shape *shape)
 {
     tn_node sketch = tn_sketch(TN_RESULT, dtype, shape->rank, shape->dims, &control, 1);
     sketch.attributes.index = index;
     return tn_add_node(b, &sketch);
-}
-
-static tn_size new_extent(tn_builder *b, const char *kind)
-{
-    return tn_size_data_symbol(b->sizes, tn_format(b->arena, "%s#%d", kind, b->sizes->all.count), 0,
-                               TN_MAX_ELEMENTS);
 }
 
 /* ---- If ---- */
@@ -45,6 +37,7 @@ typedef struct branch {
     void *closure;
     bool then;
     tn_value *results;
+    tn_values parts; /* of all the results */
     tn_region *region;
     tenon_error misfit; /* why it cannot take this run's sizes, unless its status is TENON_OK */
 } branch;
@@ -73,22 +66,32 @@ static void build_branch(branch *self)
         tn_close_region(b, NULL, 0);
 }
 
-/* Makes a branch raise its error when it is taken, and gives it results like the other's. */
-static void make_branch_fail(tn_builder *b, branch *failing, const branch *other, int result_count)
+/* Makes a branch raise its error when it is taken. */
+static void add_failure(tn_builder *b, const tenon_error *misfit)
 {
-    reopen_region(b, failing->region);
     tn_size unused[] = {b->sizes->zero, b->sizes->zero};
     tn_node failure = tn_sketch(TN_REQUIRE, TENON_UNDEFINED, 0, NULL, NULL, 0);
     failure.sizes = unused;
     failure.size_count = 2;
-    failure.attributes.requirement.message = tn_format(b->arena, "%s", failing->misfit.message);
+    failure.attributes.requirement.message = tn_format(b->arena, "%s", misfit->message);
     failure.attributes.requirement.comparison = TN_ALWAYS_FAILS;
     tn_add_node(b, &failure);
-    for (int i = 0; i < result_count; i++) {
-        tn_shape shape = tn_shape_of(other->results[i]);
+}
+
+/* A branch that fails gives parts like the other's, which must have them already. */
+static void find_parts(branch *self, const branch *other, const tn_form *forms, int result_count)
+{
+    tn_builder *b = self->b;
+    reopen_region(b, self->region);
+    if (self->misfit.status)
+        add_failure(b, &self->misfit);
+    for (int i = 0; !self->misfit.status && i < result_count; i++)
+        tn_take_apart(b, self->results[i], forms[i], &self->parts);
+    for (int i = 0; self->misfit.status && i < other->parts.count; i++) {
+        tn_shape shape = tn_shape_of(other->parts.items[i]);
         for (int axis = 0; axis < shape.rank; axis++)
             shape.dims[axis] = shape.dims[axis]->from_data ? b->sizes->zero : shape.dims[axis];
-        failing->results[i] = tn_zeros(b, other->results[i]->dtype, &shape);
+        TN_PUSH(b->arena, &self->parts, tn_zeros(b, other->parts.items[i]->dtype, &shape));
     }
     tn_close_region(b, NULL, 0);
 }
@@ -96,23 +99,55 @@ static void make_branch_fail(tn_builder *b, branch *failing, const branch *other
 /* Where the branches' sizes differ, a new symbol stands for whichever ran. */
 static tn_shape join_shapes(tn_builder *b, const branch *branches, int index)
 {
-    tn_value then = branches[0].results[index], otherwise = branches[1].results[index];
-    if (then->dtype != otherwise->dtype || then->rank != otherwise->rank)
-        tn_fail(b, then->dtype != otherwise->dtype ? TENON_INVALID_MODEL : TENON_UNSUPPORTED,
-                "its branches give %s and %s; export them with one type and one rank", tn_describe(b, then),
-                tn_describe(b, otherwise));
-    tn_shape shape = tn_shape_of(then);
+    tn_shape shape = tn_shape_of(branches[0].parts.items[index]);
     for (int axis = 0; axis < shape.rank; axis++) {
-        if (tn_size_equal(b->sizes, then->dims[axis], otherwise->dims[axis]))
+        if (tn_size_equal(b->sizes, shape.dims[axis], branches[1].parts.items[index]->dims[axis]))
             continue;
-        shape.dims[axis] = new_extent(b, "branch");
+        shape.dims[axis] = tn_new_extent(b, "branch");
         for (int i = 0; i < 2; i++) {
             reopen_region(b, branches[i].region);
-            tn_bind_size(b, shape.dims[axis], branches[i].results[index]->dims[axis]);
+            tn_bind_size(b, shape.dims[axis], branches[i].parts.items[index]->dims[axis]);
             tn_close_region(b, NULL, 0);
         }
     }
     return shape;
+}
+
+/* Finds a form for each result. Returns the first that differs in its rank, or -1. */
+static int join_results(tn_builder *b, const branch *first, const branch *second, int count, tn_form *forms)
+{
+    for (int i = 0; i < count; i++) {
+        tn_value one = first->results[i], other = second->misfit.status ? one : second->results[i];
+        forms[i] = tn_form_of(b, one);
+        tenon_status status = tn_join_forms(&forms[i], tn_form_of(b, other));
+        if (status == TENON_UNSUPPORTED)
+            return i;
+        if (status != TENON_OK)
+            tn_fail(b, status, "its branches give %s and %s; export them with one type", tn_describe(b, one),
+                    tn_describe(b, other));
+    }
+    return -1;
+}
+
+static void add_if(tn_builder *b, tn_value condition, const branch *branches, const tn_form *forms,
+                   int result_count, tn_value *results)
+{
+    int count = branches[0].parts.count;
+    tn_shape *shapes = TN_NEW(b->arena, tn_shape, count);
+    for (int i = 0; i < count; i++)
+        shapes[i] = join_shapes(b, branches, i);
+    tn_node sketch = tn_sketch(TN_IF, TENON_UNDEFINED, 0, NULL, &condition, 1);
+    for (int i = 0; i < 2; i++) {
+        reopen_region(b, branches[i].region);
+        tn_close_region(b, branches[i].parts.items, count);
+        sketch.attributes.regions[i] = branches[i].region;
+    }
+    tn_value control = tn_add_node(b, &sketch), *parts = TN_NEW(b->arena, tn_value, count);
+    for (int i = 0; i < count; i++)
+        parts[i] = tn_result_of(b, control, i, branches[0].parts.items[i]->dtype, &shapes[i]);
+    const tn_value *next = parts;
+    for (int i = 0; i < result_count; i++)
+        results[i] = tn_put_together(b, forms[i], &next);
 }
 
 void tn_if(tn_builder *b, tn_value condition, tn_branch_builder *build, void *closure, int result_count,
@@ -134,93 +169,22 @@ void tn_if(tn_builder *b, tn_value condition, tn_branch_builder *build, void *cl
     }
     if (branches[0].misfit.status && branches[1].misfit.status)
         tn_raise_error(b->arena, &branches[0].misfit);
-    for (int i = 0; i < 2; i++) {
-        if (branches[i].misfit.status)
-            make_branch_fail(b, &branches[i], &branches[1 - i], result_count);
+    branch *fitting = &branches[branches[0].misfit.status != TENON_OK],
+           *other = &branches[fitting == branches];
+    tn_form *forms = TN_NEW(b->arena, tn_form, result_count);
+    int misranked = join_results(b, fitting, other, result_count, forms);
+    if (misranked < 0) {
+        find_parts(fitting, other, forms, result_count);
+        find_parts(other, fitting, forms, result_count);
+        add_if(b, condition, branches, forms, result_count, results);
+        return;
     }
-    tn_shape *shapes = TN_NEW(b->arena, tn_shape, result_count);
-    for (int i = 0; i < result_count; i++)
-        shapes[i] = join_shapes(b, branches, i);
-
-    tn_node sketch = tn_sketch(TN_IF, TENON_UNDEFINED, 0, NULL, &condition, 1);
-    for (int i = 0; i < 2; i++) {
-        reopen_region(b, branches[i].region);
-        tn_close_region(b, branches[i].results, result_count);
-        sketch.attributes.regions[i] = branches[i].region;
-    }
-    tn_value control = tn_add_node(b, &sketch);
-    for (int i = 0; i < result_count; i++)
-        results[i] = result_of(b, control, i, branches[0].results[i]->dtype, &shapes[i]);
-}
-
-/* ---- Loop ---- */
-
-/* What each trip adds to the random key: enough to change both its halves, and not the same in nested loops.
- */
-static int64_t key_step(const tn_builder *b)
-{
-    uint32_t depth = 0;
-    for (const tn_region *region = b->region; region->parent; region = region->parent)
-        depth++;
-    return ((int64_t)1 << 32) + tn_mix_bits(depth);
-}
-
-static tn_shape stack_shape(tn_builder *b, tn_value slice, tn_size trip_count, tn_size trip)
-{
-    tn_shape shape = {1, {trip_count}};
-    for (int axis = 0; axis < slice->rank; axis++) {
-        if (slice->dims[axis]->newest_symbol >= trip->id)
-            tn_fail(b, TENON_UNSUPPORTED, "it stacks %s, whose shape may change from one step to the next",
-                    tn_describe(b, slice));
-        tn_append_dim(b, &shape, slice->dims[axis]);
-    }
-    return shape;
-}
-
-void tn_loop(tn_builder *b, tn_size trip_count, const tn_value *initial, int carried_count, int stacked_count,
-             tn_body_builder *body, void *closure, tn_value *results)
-{
-    int result_count = carried_count + stacked_count;
-    tn_value *carried = TN_NEW(b->arena, tn_value, carried_count),
-             *next = TN_NEW(b->arena, tn_value, result_count + carried_count);
-    tn_size sizes[] = {trip_count, new_extent(b, "trip")};
-    tn_node sketch = tn_sketch(TN_LOOP, TENON_UNDEFINED, 0, NULL, initial, carried_count);
-    sketch.sizes = sizes;
-    sketch.size_count = 2;
-    sketch.attributes.regions[0] = tn_open_region(b);
-    for (int i = 0; i < carried_count; i++) {
-        tn_node parameter =
-            tn_sketch(TN_PARAMETER, initial[i]->dtype, initial[i]->rank, initial[i]->dims, NULL, 0);
-        parameter.attributes.index = i;
-        next[result_count + i] = carried[i] = tn_add_node(b, &parameter);
-    }
-    tn_size outer_key = b->random_key;
-    if (outer_key)
-        b->random_key = tn_size_add(b->sizes, outer_key, tn_size_times(b->sizes, sizes[1], key_step(b)));
-    body(b, closure, sizes[1], carried, next);
-    b->random_key = outer_key;
-    for (int i = 0; i < carried_count; i++) {
-        if (next[i]->dtype != initial[i]->dtype)
-            tn_fail(b, TENON_INVALID_MODEL, "a value enters the loop as %s, and comes round as %s",
-                    tn_describe(b, initial[i]), tn_describe(b, next[i]));
-        tn_shape shape = tn_shape_of(initial[i]);
-        next[i] = tn_require_shape(b, next[i], &shape, "a value that a loop carries must keep its shape");
-    }
-    tn_close_region(b, next, result_count + carried_count);
-
-    tn_value control = tn_add_node(b, &sketch);
-    for (int i = 0; i < result_count; i++) {
-        tn_shape shape =
-            i < carried_count ? tn_shape_of(initial[i]) : stack_shape(b, next[i], trip_count, sizes[1]);
-        results[i] = result_of(b, control, i, next[i]->dtype, &shape);
-    }
-}
-
-tn_value tn_loop_history(tn_builder *b, tn_value loop, int carried)
-{
-    int index = loop->attributes.regions[0]->results.count - loop->input_count + carried;
-    tn_shape shape = {1, {loop->sizes[0]}};
-    for (int axis = 0; axis < loop->inputs[carried]->rank; axis++)
-        tn_append_dim(b, &shape, loop->inputs[carried]->dims[axis]);
-    return result_of(b, loop, index, loop->inputs[carried]->dtype, &shape);
+    condition = tn_specialise(b, condition);
+    if (!condition)
+        tn_fail(b, TENON_UNSUPPORTED,
+                "its branches give %s and %s, and its condition is computed from large tensors at run time; "
+                "export them with one rank",
+                tn_describe(b, branches[0].results[misranked]),
+                tn_describe(b, branches[1].results[misranked]));
+    tn_if(b, condition, build, closure, result_count, results);
 }

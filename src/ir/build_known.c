@@ -59,10 +59,15 @@ static int checked_count(tn_builder *b, int64_t count, int64_t limit, const char
     return (int)count;
 }
 
-const tn_scalar *tn_known_elements(tn_builder *b, tn_value x, const char *what, int *out_count)
+tn_value tn_specialise(tn_builder *b, tn_value x)
 {
     int budget = SPECIALISATION_BUDGET;
-    tn_value known = specialise(b, x, &budget);
+    return specialise(b, x, &budget);
+}
+
+const tn_scalar *tn_known_elements(tn_builder *b, tn_value x, const char *what, int *out_count)
+{
+    tn_value known = tn_specialise(b, x);
     if (!known)
         tn_fail(
             b, TENON_UNSUPPORTED,
@@ -113,4 +118,10 @@ const tn_size *tn_as_sizes(tn_builder *b, tn_value x, const char *what, int *out
                 tn_size_constant(b->sizes, tn_min(tn_max(sizes[i]->example, -TN_SIZE_LIMIT), TN_SIZE_LIMIT));
     }
     return sizes;
+}
+
+tn_size tn_as_size(tn_builder *b, tn_value scalar, const char *what)
+{
+    int count;
+    return tn_as_sizes(b, scalar->dtype == TN_BOOL ? tn_cast(b, scalar, TN_I64) : scalar, what, &count)[0];
 }

@@ -1,5 +1,5 @@
 /* Builders of the primitives that compute. */
-#include "ir/builder.h"
+#include "ir/bundle.h"
 #include "ir/random.h"
 
 static void require_same_dtype(tn_builder *b, tn_value x, tn_value y)
@@ -289,11 +289,16 @@ tn_value tn_matmul_wide(tn_builder *b, tn_value left, tn_value right)
     return matmul(b, left, right, tn_compute_dtype(left->dtype));
 }
 
-tn_value tn_host(tn_builder *b, const char *name, tn_host_function *function, const tn_value *operands,
-                 int operand_count, tn_dtype dtype, const tn_shape *shape)
+tn_value tn_host(tn_builder *b, tn_host_work work, const tn_value *operands, int operand_count,
+                 tn_dtype dtype, const tn_shape *shape)
 {
-    tn_node sketch = tn_sketch(TN_HOST, dtype, shape->rank, shape->dims, operands, operand_count);
-    sketch.attributes.host.name = name;
-    sketch.attributes.host.function = function;
-    return tn_add_node(b, &sketch);
+    tn_value *codes = TN_NEW(b->arena, tn_value, operand_count);
+    for (int i = 0; i < operand_count; i++)
+        codes[i] = tn_codes_of(operands[i]);
+    tn_node sketch = tn_sketch(TN_HOST, tn_code_dtype(dtype), shape->rank, shape->dims, codes, operand_count);
+    sketch.attributes.host.name = work.name;
+    sketch.attributes.host.function = work.function;
+    sketch.attributes.host.settings = work.settings;
+    sketch.attributes.host.gives_strings = dtype == TENON_STRING;
+    return tn_coded(b, dtype, tn_add_node(b, &sketch));
 }

@@ -167,8 +167,7 @@ static tn_size broadcast_sizes(tn_sizes *s, tn_size first, tn_size second)
 /* A new symbol, which the run binds to `size`. */
 static tn_size name_size(tn_builder *b, tn_size size)
 {
-    const char *name = tn_format(b->arena, "broadcast#%d", b->sizes->all.count);
-    tn_size symbol = tn_size_data_symbol(b->sizes, name, 0, TN_MAX_ELEMENTS);
+    tn_size symbol = tn_new_extent(b, "broadcast");
     tn_bind_size(b, symbol, size);
     return symbol;
 }

@@ -1,13 +1,41 @@
-/* Every scatter is built on one primitive, which combines rows of updates into the rows of a matrix. Finding
- * and checking the rows is ordinary elementwise work. */
+/* Builders of the primitives that devices run by routines of their own: scatter, scan and sort. Each takes
+ * one layout and four types, so that there are few routines. */
 #include "ir/builder.h"
+
+static tn_dtype routine_dtype(tn_dtype dtype)
+{
+    return tn_is_float(dtype) ? tn_compute_dtype(dtype) : dtype == TN_U64 ? TN_U64 : TN_I64;
+}
+
+tn_value tn_scan(tn_builder *b, tn_function function, tn_value x, int axis)
+{
+    tn_shape shape = tn_shape_of(x), lines = {3, {tn_size_product(b->sizes, x->dims, axis), x->dims[axis]}};
+    lines.dims[2] = tn_size_product(b->sizes, x->dims + axis + 1, x->rank - axis - 1);
+    tn_value held = tn_reshape_unchecked(b, tn_cast(b, x, routine_dtype(x->dtype)), &lines);
+    tn_node sketch = tn_sketch(TN_SCAN, held->dtype, 3, lines.dims, &held, 1);
+    sketch.attributes.function = function;
+    return tn_cast(b, tn_reshape_unchecked(b, tn_add_node(b, &sketch), &shape), x->dtype);
+}
+
+tn_value tn_sort(tn_builder *b, tn_value x, int axis, tn_size count, bool descending)
+{
+    int last = x->rank - 1;
+    tn_value keys = tn_swap_axes(b, tn_cast(b, x, routine_dtype(x->dtype)), axis, last);
+    tn_shape shape = tn_shape_of(keys),
+             rows = {2, {tn_size_product(b->sizes, keys->dims, last), x->dims[axis]}};
+    keys = tn_reshape_unchecked(b, keys, &rows);
+    shape.dims[last] = rows.dims[1] = count;
+    tn_node sketch = tn_sketch(TN_SORT, TN_I64, 2, rows.dims, &keys, 1);
+    sketch.attributes.descending = descending;
+    return tn_swap_axes(b, tn_reshape_unchecked(b, tn_add_node(b, &sketch), &shape), axis, last);
+}
+
+/* ---- Scatter. Finding and checking the rows is ordinary elementwise work. ---- */
 
 static tn_value scatter_rows(tn_builder *b, tn_function function, tn_value base, tn_value updates,
                              tn_value rows)
 {
-    tn_dtype held = tn_is_float(base->dtype) ? tn_compute_dtype(base->dtype)
-                    : base->dtype == TN_U64  ? TN_U64
-                                             : TN_I64;
+    tn_dtype held = routine_dtype(base->dtype);
     tn_value inputs[3] = {tn_cast(b, base, held), NULL, rows};
     inputs[1] = tn_cast(b, updates, held);
     tn_node sketch = tn_sketch(TN_SCATTER, held, 2, base->dims, inputs, 3);

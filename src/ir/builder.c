@@ -2,6 +2,7 @@
 #include "ir/builder.h"
 
 #include "base/tensor.h"
+#include "ir/bundle.h"
 #include "ir/fold.h"
 
 /* Constants up to this size are shared by their contents, and larger ones by their address. */
@@ -35,6 +36,8 @@ void tn_fail(tn_builder *b, tenon_status status, const char *format, ...)
 
 const char *tn_describe(tn_builder *b, tn_value x)
 {
+    if (!tn_is_tensor(x))
+        return tn_describe_bundle(b, x);
     tn_text text = {.arena = b->arena};
     tn_print(&text, "%s[", tenon_dtype_name(x->dtype));
     for (int axis = 0; axis < x->rank; axis++)
@@ -157,7 +160,10 @@ tn_value tn_add_node(tn_builder *b, const tn_node *sketch)
     if (node)
         return node;
     check_element_count(b, sketch);
-    if (sketch->primitive != TN_CONSTANT && tn_static_count(b->sizes, sketch) == 0) {
+    for (int i = 0; sketch->primitive != TN_BUNDLE && i < sketch->input_count; i++)
+        tn_check_plain(b, sketch->inputs[i], "an operand");
+    if (sketch->primitive != TN_CONSTANT && sketch->primitive != TN_BUNDLE &&
+        tn_static_count(b->sizes, sketch) == 0) {
         tn_node empty = tn_sketch(TN_CONSTANT, sketch->dtype, sketch->rank, sketch->dims, NULL, 0);
         empty.attributes.constant.data = "";
         return tn_add_node(b, &empty);
@@ -188,6 +194,8 @@ tn_value tn_remake(tn_builder *b, tn_value node, const tn_value *inputs)
 static void require(tn_builder *b, tn_comparison comparison, tn_size left, tn_size right, const char *demand)
 {
     bool equality = comparison == TN_MUST_EQUAL;
+    if (b->note_requirement && !(equality ? tn_size_equal : tn_size_at_most)(b->sizes, left, right))
+        b->note_requirement(b->closure, comparison, left, right, demand);
     if ((equality ? tn_size_ask_equal : tn_size_ask_at_most)(b->sizes, left, right))
         return;
     if (!left->from_data && !right->from_data)
@@ -210,6 +218,12 @@ void tn_require_equal(tn_builder *b, tn_size left, tn_size right, const char *de
 void tn_require_at_most(tn_builder *b, tn_size left, tn_size right, const char *demand)
 {
     require(b, TN_MUST_BE_AT_MOST, left, right, demand);
+}
+
+tn_size tn_new_extent(tn_builder *b, const char *kind)
+{
+    return tn_size_data_symbol(b->sizes, tn_format(b->arena, "%s#%d", kind, b->sizes->all.count), 0,
+                               TN_MAX_ELEMENTS);
 }
 
 void tn_bind_size(tn_builder *b, tn_size symbol, tn_size size)

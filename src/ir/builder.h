@@ -38,8 +38,15 @@ struct tn_builder {
 
     /* Gives this run's elements of a small input, and guards the variant by them. */
     const void *(*guard_input)(void *closure, tn_value input);
+
+    /* If set, hears of each requirement that algebra does not settle, before the examples are asked. */
+    void (*note_requirement)(void *closure, tn_comparison comparison, tn_size left, tn_size right,
+                             const char *demand);
     void *closure;
 };
+
+/* What is raised, only while a report is being made, where the answer needs more than it was told. */
+#define TN_UNDECIDED ((tenon_status)(TENON_INTERNAL_ERROR + 1))
 
 /* A builder of a new, empty graph. */
 tn_builder *tn_builder_create(tn_arena *arena, tn_sizes *sizes);
@@ -99,6 +106,12 @@ const tn_size *tn_as_sizes(tn_builder *b, tn_value x, const char *what, int *out
 /* The elements of a small tensor that must be known now, since they decide a rank or an axis. If they
  * depend on inputs or sizes, the variant is guarded by those values. */
 const tn_scalar *tn_known_elements(tn_builder *b, tn_value x, const char *what, int *out_count);
+
+/* What tn_known_elements() would give, as a constant; or NULL if it would fail. */
+tn_value tn_specialise(tn_builder *b, tn_value x);
+
+/* A scalar of bool or an integer type, as a size. */
+tn_size tn_as_size(tn_builder *b, tn_value scalar, const char *what);
 
 /* ---- Elementwise. Operands are broadcast together as in NumPy. ---- */
 
@@ -216,8 +229,24 @@ tn_value tn_inverse_spread(tn_builder *b, tn_value x, tn_axes axes, double epsil
 tn_value tn_softmax_gradient(tn_builder *b, tn_value result, tn_value gradient, tn_axes axes);
 tn_value tn_log_softmax_gradient(tn_builder *b, tn_value result, tn_value gradient, tn_axes axes);
 
-tn_value tn_host(tn_builder *b, const char *name, tn_host_function *function, const tn_value *operands,
-                 int operand_count, tn_dtype dtype, const tn_shape *shape);
+/* The total so far along an axis, by add or mul. 16-bit floats are totalled in float32. */
+tn_value tn_scan(tn_builder *b, tn_function function, tn_value x, int axis);
+
+/* The places along `axis` of the first `count` elements in order, as int64: see TN_SORT. The axis must have
+ * that many. */
+tn_value tn_sort(tn_builder *b, tn_value x, int axis, tn_size count, bool descending);
+
+/* A kind of work that only the host can do. */
+typedef struct tn_host_work {
+    const char *name;
+    tn_host_function *function;
+    const void *settings; /* in the builder's arena, or the model's */
+} tn_host_work;
+
+/* The operands and `dtype` may be coded. Where only the data gives a result's size, one call finds it for a
+ * read-back, or else fills a result as large as it can be, which is then sliced. */
+tn_value tn_host(tn_builder *b, tn_host_work work, const tn_value *operands, int operand_count,
+                 tn_dtype dtype, const tn_shape *shape);
 
 /* ---- Attention: see TN_ATTENTION ---- */
 
@@ -258,8 +287,9 @@ tn_value tn_packed_attention_gradient_by_parts(tn_builder *b, tn_value node);
 /* Builds the `then` branch or the other, writing `result_count` results. */
 typedef void tn_branch_builder(tn_builder *b, void *closure, bool then, tn_value *results);
 
-/* The branches' results must agree in type and rank; sizes may differ. A branch that cannot take this
- * run's sizes is an error only when it is taken, and if the condition is known, only one is built. */
+/* The branches' results, which may be bundles, must agree in type; sizes may differ. So may ranks, if the
+ * variant can be guarded by the condition. A branch that cannot take this run's sizes is an error only when
+ * it is taken, and if the condition is known, only one is built. */
 void tn_if(tn_builder *b, tn_value condition, tn_branch_builder *branch, void *closure, int result_count,
            tn_value *results);
 
@@ -271,6 +301,12 @@ typedef void tn_body_builder(tn_builder *b, void *closure, tn_size trip, const t
 /* Gives the last carried values, then the stacks. `trip_count` must not be negative. */
 void tn_loop(tn_builder *b, tn_size trip_count, const tn_value *initial, int carried_count, int stacked_count,
              tn_body_builder *body, void *closure, tn_value *results);
+
+/* The general loop. The carried values may be bundles, and may change their sizes but not their ranks. After
+ * the others, the body writes a bool scalar: whether to go on. `condition` says whether to start. The body
+ * may be built several times, and a loop that needs none of this freedom is the one that tn_loop() gives. */
+void tn_while(tn_builder *b, tn_size most_trips, tn_value condition, const tn_value *initial,
+              int carried_count, int stacked_count, tn_body_builder *body, void *closure, tn_value *results);
 
 /* [trips, ...]: a carried value as each trip found it. It is stored only if something reads it. */
 tn_value tn_loop_history(tn_builder *b, tn_value loop, int carried);
@@ -290,6 +326,11 @@ tn_value tn_find_node(tn_builder *b, const tn_node *sketch);
 
 /* The same primitive over other inputs of the same shapes. */
 tn_value tn_remake(tn_builder *b, tn_value node, const tn_value *inputs);
+
+/* A new symbol for the size of an axis, which the run will bind. */
+tn_size tn_new_extent(tn_builder *b, const char *kind);
+
+tn_value tn_result_of(tn_builder *b, tn_value control, int index, tn_dtype dtype, const tn_shape *shape);
 
 /* New nodes go into the opened region until it is closed. */
 tn_region *tn_open_region(tn_builder *b);

@@ -13,7 +13,7 @@ const tn_function_info tn_functions[TN_FUNCTION_COUNT] = {
 bool tn_function_takes(tn_function function, tn_dtype dtype)
 {
     unsigned kind = tn_is_float(dtype) ? TN_ON_FLOATS : tn_is_integer(dtype) ? TN_ON_INTEGERS : TN_ON_BOOLS;
-    return tenon_dtype_size(dtype) && (tn_functions[function].traits & kind);
+    return tn_is_computed(dtype) && (tn_functions[function].traits & kind);
 }
 
 static double apply_to_reals(tn_function function, double x, double y)

@@ -4,6 +4,7 @@
 #include <inttypes.h>
 
 #include "base/integer.h"
+#include "base/tensor.h"
 #include "shape/bindings.h"
 
 /* Larger constants are not searched for being uniform. */
@@ -121,14 +122,15 @@ bool tn_is_uniform(tn_sizes *sizes, tn_value x, tn_scalar *out_value)
     return memcmp(bytes, bytes + size, (size_t)(count - 1) * size) == 0;
 }
 
-/* Whether `x` is an if that decides a size. Nodes may use that size and read none of its results. */
+/* Whether `x` is an if or a loop that decides a size. Nodes may use that size and read none of its results.
+ */
 static bool decides_size(tn_value x)
 {
     for (int n = 0; x->primitive == TN_IF && n < x->attributes.regions[0]->nodes.count; n++) {
         if (x->attributes.regions[0]->nodes.items[n]->primitive == TN_BIND)
             return true;
     }
-    return false;
+    return tn_rebinds(x);
 }
 
 static void count_region_uses(const tn_region *region, int *uses)
@@ -168,6 +170,8 @@ const char *tn_primitive_name(tn_value x)
         [TN_GATHER] = "gather",
         [TN_REDUCE] = "reduce",
         [TN_SCATTER] = "scatter",
+        [TN_SCAN] = "scan",
+        [TN_SORT] = "sort",
         [TN_MATMUL] = "matmul",
         [TN_CONVOLUTION] = "convolution",
         [TN_ATTENTION] = "attention",
@@ -183,11 +187,33 @@ const char *tn_primitive_name(tn_value x)
         [TN_BIND] = "bind",
         [TN_REQUIRE] = "require",
         [TN_HOST] = "host",
-        [TN_SEQUENCE] = "sequence",
+        [TN_BUNDLE] = "bundle",
         [TN_PRECOMPUTED] = "precomputed",
         [TN_APPEND] = "append",
     };
     return x->primitive == TN_ELEMENTWISE ? tn_functions[x->attributes.function].name : names[x->primitive];
+}
+
+typedef struct host_job {
+    tn_host_function *function;
+    tn_host_call call;
+} host_job;
+
+static void run_host_job(void *argument)
+{
+    const host_job *job = argument;
+    job->function(&job->call);
+}
+
+tenon_status tn_call_host(tn_value node, const tn_host_call *call, tenon_error *error)
+{
+    host_job job = {node->attributes.host.function, *call};
+    job.call.settings = node->attributes.host.settings;
+    tenon_status status =
+        tn_tensor_bytes(call->result) ? tn_try(call->arena, run_host_job, &job, error) : TENON_OK;
+    if (status != TENON_OK)
+        tn_error_at(error, node->origin);
+    return status;
 }
 
 void tn_error_at(tenon_error *error, const tn_origin *origin)

@@ -44,6 +44,11 @@ typedef enum tn_primitive {
      * replaces it. The type is float32, float64, int64 or uint64. */
     TN_SCATTER,
 
+    /* Along a row, in a scatter's types. */
+    TN_SCAN, /* x[outer, length, inner]; `function`, add or mul. Gives the total so far along the length */
+    TN_SORT, /* x[rows, length]; `descending`. Gives int64[rows, count]: the places of each row's first
+                elements in order. Equal ones keep their order, -0 equals 0, and NaN is the greatest */
+
     /* Heavy. 16-bit operands are summed in float32, which a matmul's result may keep. */
     TN_MATMUL,      /* a[batch..., m, k], b[batch..., k, n] */
     TN_CONVOLUTION, /* x[n, c, in...], filter[out, c / groups, kernel...]; the padding before each axis,
@@ -66,10 +71,10 @@ typedef enum tn_primitive {
     TN_NORMALIZE,     /* x; `normalize` */
 
     /* Control. A region reads the values of those around it directly. */
-    TN_IF,     /* a bool scalar; `regions`: then, else */
-    TN_LOOP,   /* the first carried values; the trip count, and the symbol that counts trips; `regions[0]`,
-                  whose results are the next carried values, then values to stack along a new first axis,
-                  the last of which are the carried values as each trip found them */
+    TN_IF,   /* a bool scalar; `regions`: then, else */
+    TN_LOOP, /* the first carried values; the trip count, the symbol that counts trips, and see tn_rebinds();
+                `regions[0]`, whose results are the next carried values, then values to stack along a new
+                first axis, the last of which are the carried values as each trip found them */
     TN_RESULT, /* an if or a loop; `index` among its results */
 
     /* Effects, which give no tensor and are kept although nothing reads them. */
@@ -79,7 +84,7 @@ typedef enum tn_primitive {
 
     TN_HOST, /* operands; `host`: one C function, which runs only on the CPU */
 
-    TN_SEQUENCE, /* tensors. Only lowerings read it, so it is never live */
+    TN_BUNDLE, /* see bundle.h. Only lowerings read it, so it is never live */
 
     /* Storage, which only the last passes bring in. */
     TN_PRECOMPUTED, /* `formula`, over constants alone, which the device computes once */
@@ -89,8 +94,27 @@ typedef enum tn_primitive {
     TN_PRIMITIVE_COUNT
 } tn_primitive;
 
-/* Fills in `result`, whose shape is set, from dense operands in host memory. */
-typedef void tn_host_function(const tenon_tensor *operands, int operand_count, const tenon_tensor *result);
+/* What a host function is given. The tensors are dense, aligned and on the host, and coded ones come as their
+ * codes. The result has its shape, and at least one element. */
+typedef struct tn_host_call {
+    tn_arena *arena; /* for the call's own memory, new strings included; raise in it to fail the run */
+    const void *settings;
+    const tenon_tensor *operands;
+    int operand_count;
+    const tenon_tensor *result;
+} tn_host_call;
+
+/* Fills in every element of the result. Many threads may be calling it at once. */
+typedef void tn_host_function(const tn_host_call *call);
+
+typedef enum tn_bundle_kind {
+    TN_CODED,  /* a tensor of a coded type: its codes */
+    TN_LISTED, /* a sequence whose length is known: its tensors */
+    TN_PACKED, /* any sequence: see bundle.h */
+    TN_PAIRED, /* keys[count] and values[count]: a map. With values[maps, count], a sequence of maps */
+    TN_MAYBE,  /* an optional: a bool scalar and the value; or nothing, if it is known to be absent */
+    TN_UNKNOWN /* what a refused node would have given, in a report that goes on past it */
+} tn_bundle_kind;
 
 typedef enum tn_comparison { TN_MUST_EQUAL, TN_MUST_BE_AT_MOST, TN_ALWAYS_FAILS } tn_comparison;
 
@@ -101,6 +125,7 @@ typedef enum tn_ties { TN_TIES_ARE_SHARED, TN_TIES_GO_TO_FIRST, TN_TIES_GO_TO_SE
 typedef union tn_attributes {
     int index;
     int axis;
+    bool descending;
     tn_axes axes;
     struct {
         tn_function function;
@@ -147,7 +172,13 @@ typedef union tn_attributes {
     struct {
         const char *name;
         tn_host_function *function;
+        const void *settings;
+        bool gives_strings;
     } host;
+    struct {
+        tn_bundle_kind kind;
+        int least_rank, most_rank; /* among a sequence's tensors */
+    } bundle;
 } tn_attributes;
 
 #define TN_INDEXED (-1)
@@ -157,7 +188,8 @@ typedef union tn_attributes {
 typedef struct tn_origin {
     const char *name;
     const char *op_type;
-    int merged_count; /* if a pass made one primitive do the work of several nodes, this lists them all */
+    const void *source; /* the importer's record of the node; within a function, of the outermost call */
+    int merged_count;   /* if a pass made one primitive do the work of several nodes, this lists them all */
     const struct tn_origin *const *merged;
 } tn_origin;
 
@@ -272,6 +304,20 @@ static inline bool tn_is_effect(tn_value x)
     return x->primitive == TN_READ_BACK || x->primitive == TN_BIND || x->primitive == TN_REQUIRE;
 }
 
+/* Whether `x` is a loop that carries sizes too. Its own sizes then go on in pairs: a symbol, which is bound
+ * before the loop, and what that becomes after each trip. The shapes of carried values may be made of these
+ * symbols. So may the trip count, which is how a loop ends early. Such a loop stacks nothing. */
+static inline bool tn_rebinds(tn_value x)
+{
+    return x->primitive == TN_LOOP && x->size_count > 2;
+}
+
+/* Whether every device runs `x` by a routine of its own, over dense operands and with nothing fused. */
+static inline bool tn_is_routine(tn_value x)
+{
+    return x->primitive == TN_SCATTER || x->primitive == TN_SCAN || x->primitive == TN_SORT;
+}
+
 static inline int tn_region_count(tn_value x)
 {
     return x->primitive == TN_IF ? 2 : x->primitive == TN_LOOP;
@@ -281,10 +327,13 @@ static inline int tn_region_count(tn_value x)
 bool tn_is_uniform(tn_sizes *sizes, tn_value x, tn_scalar *out_value);
 
 /* For each node by id, how many times live nodes and regions read it. An effect reads itself, and so does
- * an if that binds a size, so a node is live exactly if its count is not 0. */
+ * an if or a loop that binds a size, so a node is live exactly if its count is not 0. */
 int *tn_count_uses(const tn_graph *graph);
 
 const char *tn_primitive_name(tn_value x);
+
+/* Calls the function of a TN_HOST node, unless the result is empty. Its errors get the node's name. */
+tenon_status tn_call_host(tn_value node, const tn_host_call *call, tenon_error *error);
 
 /* Puts `node "name" (Op): ` before the error's message. `origin` may be NULL. */
 void tn_error_at(tenon_error *error, const tn_origin *origin);

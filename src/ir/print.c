@@ -102,7 +102,9 @@ static void print_details(tn_text *text, tn_sizes *sizes, tn_value node)
         print_axes(text, a->reduce.axes);
         break;
     case TN_CONVOLUTION: tn_print(text, " groups %" PRId64 " padding", a->convolution.groups); break;
+    case TN_SCAN:
     case TN_SCATTER: tn_print(text, " by %s", tn_functions[a->function].name); break;
+    case TN_SORT: tn_print(text, a->descending ? " descending" : " ascending"); break;
     case TN_ATTENTION:
     case TN_ATTENTION_GRADIENT:
         tn_print(text, " scale %g", a->attention.scale);

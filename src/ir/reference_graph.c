@@ -72,23 +72,28 @@ static void run_loop(evaluation *e, tn_value node, tn_array *results)
 {
     const tn_region *body = node->attributes.regions[0];
     int64_t trips = tn_size_value(e->bindings, node->sizes[0]);
+    int stacks_end = tn_rebinds(node) ? node->input_count : body->results.count;
     for (int i = 0; i < node->input_count; i++)
         assign(e, node, &results[i], value_of(e, node->inputs[i]));
-    for (int i = node->input_count; i < body->results.count; i++) {
+    for (int i = node->input_count; i < stacks_end; i++) {
         tn_value slice = body->results.items[i];
         release(&results[i]);
         results[i] = (tn_array){.dtype = slice->dtype, .rank = slice->rank + 1, .shape = {trips}};
         tn_size_values(e->bindings, slice->dims, slice->rank, results[i].shape + 1);
         allocate(e, node, &results[i]);
     }
-    for (int64_t trip = 0; trip < trips; trip++) {
+    for (int64_t trip = 0; trip < tn_size_value(e->bindings, node->sizes[0]); trip++) {
         tn_bind(e->bindings, node->sizes[1], trip);
         run_region(e, body, results);
-        for (int i = 0; i < body->results.count; i++) {
+        for (int i = 0; i < stacks_end; i++) {
             const tn_array *value = value_of(e, body->results.items[i]);
-            memcpy(results[i].elements + (i < node->input_count ? 0 : trip * value->count), value->elements,
-                   (size_t)value->count * sizeof(tn_scalar));
+            if (i < node->input_count)
+                assign(e, node, &results[i], value);
+            else
+                memcpy(results[i].elements + trip * value->count, value->elements,
+                       (size_t)value->count * sizeof(tn_scalar));
         }
+        tn_rebind(e->bindings, node->sizes + 2, node->size_count / 2 - 1);
     }
 }
 

@@ -341,6 +341,53 @@ static void attention(const call *c)
     }
 }
 
+static void scan(const call *c)
+{
+    const tn_array *x = &c->inputs[0];
+    tn_dtype wide = tn_is_float(x->dtype) ? TN_F64 : x->dtype;
+    int64_t length = x->shape[1], inner = x->shape[2];
+    for (int64_t line = 0; line < x->shape[0] * inner; line++) {
+        tn_scalar pair[2];
+        for (int64_t i = 0; i < length; i++) {
+            int64_t at = (line / inner * length + i) * inner + line % inner;
+            pair[1] = x->elements[at];
+            pair[0] = i ? tn_function_apply(c->node->attributes.function, wide, wide, pair) : pair[1];
+            c->result->elements[at] = tn_scalar_cast(pair[0], wide, x->dtype);
+        }
+    }
+}
+
+static bool is_smaller(tn_dtype dtype, tn_scalar x, tn_scalar y)
+{
+    if (tn_is_float(dtype) && isnan(y.real))
+        return !isnan(x.real);
+    return tn_function_apply(TN_LESS, dtype, TN_BOOL, (tn_scalar[]){x, y}).integer;
+}
+
+/* Inserts each element in turn among the first ones so far. */
+static void sort(const call *c)
+{
+    const tn_array *x = &c->inputs[0];
+    int64_t length = x->shape[1], count = c->result->shape[1];
+    bool descending = c->node->attributes.descending;
+    for (int64_t line = 0; line < x->shape[0]; line++) {
+        const tn_scalar *keys = x->elements + line * length;
+        tn_scalar *places = c->result->elements + line * count;
+        for (int64_t i = 0; i < length; i++) {
+            int64_t to = i < count ? i : count;
+            for (; to > 0; to--) {
+                tn_scalar earlier = keys[places[to - 1].integer];
+                if (!is_smaller(x->dtype, descending ? earlier : keys[i], descending ? keys[i] : earlier))
+                    break;
+                if (to < count)
+                    places[to] = places[to - 1];
+            }
+            if (to < count)
+                places[to].integer = i;
+        }
+    }
+}
+
 static tenon_tensor tensor_like(const call *c, const tn_array *array)
 {
     return (tenon_tensor){
@@ -358,7 +405,10 @@ static void host(const call *c)
         tn_array_write(&c->inputs[i], operands[i].data);
     }
     tenon_tensor result = tensor_like(c, c->result);
-    c->node->attributes.host.function(operands, c->node->input_count, &result);
+    tenon_error error;
+    if (tn_call_host(c->node, &(tn_host_call){c->arena, NULL, operands, c->node->input_count, &result},
+                     &error))
+        tn_raise_error(c->arena, &error);
     tn_array_read(c->result, result.data);
 }
 
@@ -376,6 +426,8 @@ void tn_evaluate_primitive(tn_arena *arena, tn_value node, const tn_array *input
     case TN_NORMALIZE: along_axes(&c, node->attributes.normalize.axes); break;
     case TN_ATTENTION: attention(&c); break;
     case TN_SCATTER: scatter(&c); break;
+    case TN_SCAN: scan(&c); break;
+    case TN_SORT: sort(&c); break;
     case TN_HOST: host(&c); break;
     default:
         for (int64_t index = 0; index < result->count; index++)

@@ -40,6 +40,8 @@ static bool operand_fits(tn_sizes *sizes, tn_value node, int index)
     case TN_REDUCE: return same_type && same_except(sizes, input, node, node->attributes.reduce.axes);
     case TN_MATMUL: return same_except(sizes, input, node, TN_AXIS(node->rank - 1 - index));
     case TN_SCATTER: return index == 2 ? input->dtype == TN_I64 : same_type && input->rank == 2;
+    case TN_SCAN: return same_type && input->rank == 3 && same_shape(sizes, input, node);
+    case TN_SORT: return input->rank == 2 && same_except(sizes, input, node, TN_AXIS(1));
     case TN_ATTENTION:
     case TN_ATTENTION_GRADIENT: return input->rank == 4 && (index == tn_bias_input(node) || same_type);
     case TN_SOFTMAX:

@@ -11,7 +11,19 @@ enum {
     MODEL_DESCRIPTION = 6,
     MODEL_GRAPH = 7,
     MODEL_OPSET = 8,
-    MODEL_METADATA = 14
+    MODEL_METADATA = 14,
+    MODEL_FUNCTION = 25
+};
+
+enum {
+    FUNCTION_NAME = 1,
+    FUNCTION_INPUT = 4,
+    FUNCTION_OUTPUT = 5,
+    FUNCTION_NODE = 7,
+    FUNCTION_OPSET = 9,
+    FUNCTION_DOMAIN = 10,
+    FUNCTION_DEFAULT = 11,
+    FUNCTION_OVERLOAD = 13
 };
 
 enum { OPSET_DOMAIN = 1, OPSET_VERSION = 2 };
@@ -25,6 +37,7 @@ enum {
     GRAPH_DESCRIPTION = 10,
     GRAPH_INPUT = 11,
     GRAPH_OUTPUT = 12,
+    GRAPH_HINT = 13,
     GRAPH_SPARSE_INITIALIZER = 15
 };
 
@@ -34,7 +47,8 @@ enum {
     NODE_NAME = 3,
     NODE_OP_TYPE = 4,
     NODE_ATTRIBUTE = 5,
-    NODE_DOMAIN = 7
+    NODE_DOMAIN = 7,
+    NODE_OVERLOAD = 8
 };
 
 enum {
@@ -48,12 +62,18 @@ enum {
     ATTRIBUTE_INTS = 8,
     ATTRIBUTE_STRINGS = 9,
     ATTRIBUTE_KIND = 20,
+    ATTRIBUTE_REFERENCE = 21,
     ATTRIBUTE_SPARSE_TENSOR = 22
 };
 
 enum { VALUE_NAME = 1, VALUE_TYPE = 2 };
 
 enum { TYPE_TENSOR = 1, TYPE_SEQUENCE = 4, TYPE_MAP = 5, TYPE_SPARSE_TENSOR = 8, TYPE_OPTIONAL = 9 };
+
+/* Of a sequence's type, and of an optional's. */
+enum { HELD_TYPE = 1 };
+
+enum { MAP_KEY_DTYPE = 1, MAP_VALUE_TYPE = 2 };
 
 enum { TENSOR_TYPE_DTYPE = 1, TENSOR_TYPE_SHAPE = 2 };
 
@@ -67,6 +87,7 @@ enum {
     TENSOR_SEGMENT = 3,
     TENSOR_FLOAT_DATA = 4,
     TENSOR_INT32_DATA = 5,
+    TENSOR_STRING_DATA = 6,
     TENSOR_INT64_DATA = 7,
     TENSOR_NAME = 8,
     TENSOR_RAW_DATA = 9,

@@ -3,6 +3,9 @@
 
 #include <inttypes.h>
 
+#include "base/integer.h"
+#include "base/tensor.h"
+
 tn_value tn_optional_input(const tn_operation *op, int index)
 {
     return index < op->input_count ? op->inputs[index] : NULL;
@@ -77,20 +80,62 @@ int tn_checked_axis(tn_builder *b, int64_t axis, int rank)
     return (int)(axis < 0 ? axis + rank : axis);
 }
 
+tn_dtype tn_checked_element_dtype(tn_builder *b, int64_t number)
+{
+    tn_dtype dtype = number >= 0 && number <= UINT8_MAX ? (tn_dtype)number : TENON_UNDEFINED;
+    if (!tenon_dtype_size(dtype))
+        tn_fail(
+            b, TENON_UNSUPPORTED,
+            "it uses the type %s, which Tenon lacks; export the model with real numbers, bools or strings",
+            tenon_dtype_name(dtype));
+    return dtype;
+}
+
 tn_dtype tn_checked_dtype(tn_builder *b, int64_t number)
 {
-    tn_dtype dtype = number >= 0 && number <= INT16_MAX ? (tn_dtype)number : TENON_UNDEFINED;
-    if (!tenon_dtype_size(dtype))
+    tn_dtype dtype = tn_checked_element_dtype(b, number);
+    if (tn_is_coded(dtype))
         tn_fail(b, TENON_UNSUPPORTED,
-                "it uses the type %s, which Tenon does not compute with; export the model with floats of 16 "
-                "to 64 "
-                "bits, integers of 8 to 64 bits, or bools",
+                "it cannot compute in the type %s; choose another, and add a Cast after it",
                 tenon_dtype_name(dtype));
     return dtype;
 }
 
+tn_value tn_unpack_bits(tn_builder *b, tn_value bytes, int bits)
+{
+    if (bits == 8)
+        return bytes;
+    tn_shape shape = tn_shape_of(bytes);
+    tn_size each = tn_size_constant(b->sizes, 8 / bits);
+    tn_value shifts = tn_binary_scalar(b, TN_MUL, tn_cast(b, tn_iota(b, each), TN_U8), bits);
+    tn_value shifted = tn_binary(b, TN_SHIFT_RIGHT, tn_unsqueeze(b, bytes, TN_AXIS(bytes->rank)), shifts);
+    shape.dims[shape.rank - 1] = tn_size_multiply(b->sizes, shape.dims[shape.rank - 1], each);
+    return tn_reshape_unchecked(b, tn_binary_scalar(b, TN_AND, shifted, (1 << bits) - 1), &shape);
+}
+
+tn_value tn_string_constant(tn_builder *b, int rank, const int64_t *shape, const char *const *strings)
+{
+    return tn_coded(b, TENON_STRING, tn_constant(b, TN_U64, rank, shape, (const void *)strings));
+}
+
+/* A packed tensor stays as it lies in the file, under a formula that unpacks it. */
 tn_value tn_lower_tensor(tn_builder *b, const tn_onnx_tensor *tensor)
 {
-    return tn_weight(b, tn_checked_dtype(b, tensor->dtype), tensor->rank, tensor->shape, tensor->data,
-                     tensor->mapped);
+    tn_dtype dtype = tn_checked_element_dtype(b, tensor->dtype);
+    int per_byte = tn_elements_per_byte(dtype);
+    if (per_byte == 1)
+        return tn_coded(
+            b, dtype,
+            tn_weight(b, tn_code_dtype(dtype), tensor->rank, tensor->shape, tensor->data, tensor->mapped));
+    int64_t count = tn_element_count(tensor->rank, tensor->shape), bytes = tn_divide_up(count, per_byte);
+    if (count && !tensor->data)
+        tn_fail(b, TENON_UNSUPPORTED, "\"%.200s\" is a sparse tensor of %s; store it densely", tensor->name,
+                tenon_dtype_name(dtype));
+    tn_shape shape = {tensor->rank};
+    for (int axis = 0; axis < shape.rank; axis++)
+        shape.dims[axis] = tn_size_constant(b->sizes, tensor->shape[axis]);
+    tn_value codes =
+        tn_unpack_bits(b, tn_weight(b, TN_U8, 1, &bytes, tensor->data, tensor->mapped), 8 / per_byte);
+    codes = tn_slice(b, codes, 0, b->sizes->zero, 1, tn_size_constant(b->sizes, count));
+    return tn_coded(b, dtype, tn_reshape_unchecked(b, codes, &shape));
 }

@@ -2,7 +2,7 @@
 #ifndef TN_ONNX_LOWERING_H
 #define TN_ONNX_LOWERING_H
 
-#include "ir/builder.h"
+#include "ir/bundle.h"
 #include "onnx/model.h"
 
 /* One ONNX node, with its inputs already lowered. */
@@ -13,6 +13,7 @@ typedef struct tn_operation {
     int input_count, output_count;
     const tn_value *inputs; /* NULL where an optional one is left out */
     tn_value *outputs;
+    tn_dtype moved_dtype; /* the coded type that the row's `moves` took away, or TENON_UNDEFINED */
     struct tn_scope *scope;
 } tn_operation;
 
@@ -26,16 +27,37 @@ typedef struct tn_onnx_op {
         int least, most;
     } inputs;
     void (*lower)(tn_builder *b, const tn_operation *op);
-    int variant;         /* for operators that share one lowering */
-    const char *domain;  /* NULL for the default domain */
-    bool takes_sequence; /* as its first input. Every other input must be a tensor */
+    int variant;        /* for operators that share one lowering */
+    const char *domain; /* NULL for the default domain */
+
+    /* Inputs are plain tensors, unless one of these says otherwise. */
+    enum { TN_TAKES_PLAIN, TN_TAKES_CODED, TN_TAKES_ANYTHING } takes;
+
+    /* The inputs whose elements the outputs are made of, unchanged, with zeros for any others. If those are
+     * coded, the lowering gets their codes and gives codes, and so serves every type. */
+    uint32_t moves;
+
+    /* For people: when it runs a host primitive, as in "always" or "for strings". NULL if it never does. */
+    const char *on_host;
 } tn_onnx_op;
 
-/* Each file of ops/ has a table that ends in a zeroed row; ops/registry.c lists the tables. */
-extern const tn_onnx_op *const tn_onnx_op_tables[];
+/* For `moves`. The last bit stands for all later inputs too. */
+#define TN_INPUT_BIT(index) ((uint32_t)1 << (index))
+#define TN_EVERY_INPUT UINT32_MAX
+
+/* Each file of ops/ has a table that ends in a zeroed row. ops/registry.c lists them, and ends likewise. */
+typedef struct tn_onnx_family {
+    const char *name;
+    const tn_onnx_op *rows;
+} tn_onnx_family;
+
+extern const tn_onnx_family tn_onnx_families[];
 
 /* The row that serves `node`, or NULL. */
 const tn_onnx_op *tn_find_onnx_op(const tn_onnx_node *node);
+
+/* Lowers the operation by its row, or as a call of its function. */
+void tn_lower_operation(tn_builder *b, tn_operation *op);
 
 /* An input that must be there, and one that gives NULL if it is not. */
 tn_value tn_input(tn_builder *b, const tn_operation *op, int index);
@@ -58,8 +80,15 @@ const char *tn_attribute_string(tn_builder *b, const tn_operation *op, const cha
 /* An axis from -rank to rank - 1, counted from the front. */
 int tn_checked_axis(tn_builder *b, int64_t axis, int rank);
 
-/* A type that Tenon computes with, from its ONNX number. */
+/* From its ONNX number: a type that kernels compute with; and one that may also be coded. */
 tn_dtype tn_checked_dtype(tn_builder *b, int64_t number);
+tn_dtype tn_checked_element_dtype(tn_builder *b, int64_t number);
+
+/* Splits each uint8 along the last axis into 8 / `bits` of them, the lowest bits first. */
+tn_value tn_unpack_bits(tn_builder *b, tn_value bytes, int bits);
+
+/* A constant of strings that live as long as the model. */
+tn_value tn_string_constant(tn_builder *b, int rank, const int64_t *shape, const char *const *strings);
 
 tn_value tn_lower_tensor(tn_builder *b, const tn_onnx_tensor *tensor);
 

@@ -1,6 +1,5 @@
 /* Loads ModelProto, and answers the public API's questions about a model. */
 #include <inttypes.h>
-#include <limits.h>
 
 #include "base/text.h"
 #include "onnx/fields.h"
@@ -23,23 +22,6 @@ typedef struct header {
     tn_wire graph;
     int graph_count;
 } header;
-
-static void read_opset(tn_reader *reader, tn_wire message)
-{
-    const char *domain = "";
-    int64_t version = 0;
-    for (tn_wire_field field; tn_wire_next(&message, &field);) {
-        if (field.number == OPSET_DOMAIN)
-            domain = tn_read_domain(&field);
-        else if (field.number == OPSET_VERSION)
-            version = tn_wire_integer(&field);
-    }
-    if (version < 0 || version > INT_MAX)
-        tn_raise(reader->arena, TENON_INVALID_MODEL,
-                 "the model imports the impossible opset %" PRId64 "; download or export it again", version);
-    int opset = (int)version;
-    tn_map_put_name(reader->arena, &reader->opsets, domain, TN_COPY(reader->arena, &opset, 1));
-}
 
 /* Returns the default domain's opset, or 0 if the model imports only other domains. */
 static int check_opset(tn_reader *reader)
@@ -69,7 +51,8 @@ static header read_header(tenon_model *model, tn_reader *reader, tn_wire message
         case MODEL_DOMAIN: head.domain = tn_wire_text(&field); break;
         case MODEL_VERSION: head.version = tn_wire_integer(&field); break;
         case MODEL_DESCRIPTION: head.description = tn_wire_text(&field); break;
-        case MODEL_OPSET: read_opset(reader, tn_wire_bytes(&field)); break;
+        case MODEL_OPSET: tn_read_opset(reader, tn_wire_bytes(&field), &reader->opsets); break;
+        case MODEL_FUNCTION: tn_declare_function(reader, tn_wire_bytes(&field)); break;
         case MODEL_METADATA: *entry++ = tn_read_entry(&field); break;
         case MODEL_GRAPH:
             head.graph = tn_wire_bytes(&field);
@@ -148,10 +131,15 @@ static void read_model(void *argument)
     header head = read_header(job->model, reader, tn_wire_open(&job->source));
     int opset = check_opset(reader);
     job->model->graph = tn_read_graph(reader, head.graph);
+    tn_read_called_functions(reader);
     job->model->source = (tn_file){job->source.bytes, job->source.size};
     job->model->external_tensors = reader->external_tensors;
     list_properties(job->model, &head, reader->ir_version, opset);
     list_values(job->model);
+    tenon_error error;
+    if (tn_order_graph(&job->model->graph, &error) != TENON_OK)
+        tn_raise_error(reader->arena, &error);
+    tn_add_parts(job->model);
 }
 
 /* Reads the file at `path`, or else the `size` bytes of `copy`, which it takes over. */
@@ -170,8 +158,6 @@ static tenon_status load(const char *path, void *copy, size_t size, const char *
         .source = {&model->arena, copy, size},
     };
     tenon_status status = tn_try(&model->arena, read_model, &job, error);
-    if (status == TENON_OK)
-        status = tn_order_graph(&model->graph, error);
     if (status == TENON_OK) {
         *out_model = model;
         return TENON_OK;
@@ -235,6 +221,18 @@ void tenon_model_free(tenon_model *model)
     tn_free(model->copy);
     tenon_model_free(model->parent);
     tn_free(model);
+}
+
+void tn_visit_nodes(const tn_onnx_graph *graph, void (*visit)(void *closure, const tn_onnx_node *node),
+                    void *closure)
+{
+    for (const tn_onnx_node *node = graph->nodes; node < graph->nodes + graph->node_count; node++) {
+        visit(closure, node);
+        for (int i = 0; i < node->attribute_count; i++) {
+            if (node->attributes[i].graph)
+                tn_visit_nodes(node->attributes[i].graph, visit, closure);
+        }
+    }
 }
 
 size_t tenon_model_value_count(const tenon_model *model, tenon_role role)

@@ -13,14 +13,18 @@
 #include "base/map.h"
 
 typedef struct tn_onnx_graph tn_onnx_graph;
+typedef struct tn_onnx_function tn_onnx_function;
 
 typedef struct tn_onnx_tensor {
     const char *name;
-    tn_dtype dtype; /* may be one that Tenon does not compute with; `data` is then NULL */
+    tn_dtype dtype; /* may be one that Tenon lacks; `data` is then NULL */
     int rank;       /* at most TN_MAX_RANK */
     const int64_t *shape;
-    const void *data; /* exactly the shape's elements, dense, at any byte address; bools are 0 or 1 */
-    bool mapped;      /* `data` lies in a mapped file */
+
+    /* Exactly the shape's elements, dense, at any byte address. Bools are 0 or 1, strings are pointers, and
+     * narrow types are packed: see tn_elements_per_byte(). */
+    const void *data;
+    bool mapped; /* `data` lies in a mapped file */
 } tn_onnx_tensor;
 
 /* Numbered as in ONNX. */
@@ -47,6 +51,8 @@ typedef struct tn_onnx_attribute {
     const char *const *strings;
     const tn_onnx_tensor *tensor;
     const tn_onnx_graph *graph;
+    const char
+        *reference; /* in a function: if not NULL, it holds nothing but stands for this one of the call's */
 } tn_onnx_attribute;
 
 typedef struct tn_onnx_node {
@@ -59,13 +65,32 @@ typedef struct tn_onnx_node {
     const char *const *outputs;
     const tn_onnx_attribute *attributes;
     const struct tn_onnx_op *row; /* for a node that Tenon itself adds; otherwise the tables have its row */
+    const tn_onnx_function *function; /* of the model's own, which it calls; or NULL */
 } tn_onnx_node;
+
+/* The parts in which a container or an optional crosses the main graph's interface; see interface.c. */
+typedef enum tn_interface_part {
+    TN_ELEMENTS_PART,
+    TN_INDEX_PART,
+    TN_NOTE_PART,
+    TN_PART_COUNT
+} tn_interface_part;
 
 typedef struct tn_onnx_value {
     tenon_value_info info;
-    const char *kind;                  /* "tensor", "sequence", "optional", "map" or "sparse tensor" */
     const tn_onnx_tensor *initializer; /* an input's default, or NULL */
+    const char *strange_kind;          /* as in "sparse tensor", if it is of a kind that Tenon lacks */
+    int item_rank;                     /* of a sequence's tensors, or -1 */
+
+    /* A value that has parts is its own first, and its others are hidden ones at the end of the list. */
+    tn_interface_part part;
+    int partner; /* the index of its first hidden part; or, for one of those, of the value itself */
 } tn_onnx_value;
+
+static inline bool tn_has_parts(const tn_onnx_value *value)
+{
+    return value->part == TN_ELEMENTS_PART && (value->info.container || value->info.may_be_absent);
+}
 
 /* Every name is defined once in its graph, though a subgraph may reuse and so hide an outer name. The nodes
  * are ordered so that each name, those that subgraphs capture included, is defined before it is used.
@@ -77,7 +102,25 @@ struct tn_onnx_graph {
     const tn_onnx_value *outputs;
     const tn_onnx_tensor *initializers;
     const tn_onnx_node *nodes;
+    tn_file source; /* its own bytes, for tn_read_hints() */
 };
+
+/* A function that the model defines. Its body's inputs and outputs have only names, and it captures nothing.
+ */
+struct tn_onnx_function {
+    tn_onnx_graph body;
+    int default_count;
+    const tn_onnx_attribute *defaults;
+};
+
+/* Calls `visit` for each node, and after it for those of its subgraphs. */
+void tn_visit_nodes(const tn_onnx_graph *graph, void (*visit)(void *closure, const tn_onnx_node *node),
+                    void *closure);
+
+/* Maps names to the tn_onnx_value that the graph declares for them: its outputs, and those of its other
+ * values that can be read. Real files get these wrong, so only a report uses them, to go on past a refused
+ * node. */
+void tn_read_hints(tn_arena *arena, const tn_onnx_graph *graph, tn_map *hints);
 
 typedef TN_LIST(tenon_value_info) tn_value_infos;
 typedef TN_LIST(tn_file) tn_files;
@@ -90,7 +133,11 @@ struct tenon_model {
     tn_file source;          /* the model's own bytes, in one of those */
     tn_map external_tensors; /* from the address of a tensor's message, if its data is in another file */
     tenon_model *parent;     /* whose nodes and weights it shares, or NULL */
-    int hidden_input_count;  /* the last inputs, which the trainer feeds and errors do not list */
+    bool has_parts;          /* an input or an output does */
+
+    /* The last ones, which Tenon itself feeds or takes, and errors do not list. */
+    int hidden_input_count, hidden_output_count;
+
     tn_onnx_graph graph;
     tn_value_infos values[TENON_WEIGHT + 1]; /* by role */
     const tenon_option *properties;

@@ -157,7 +157,7 @@ tenon_tensor tn_npy_read(tn_arena *arena, tn_file file, bool *out_big_endian)
 
 tenon_status tn_npy_write(const char *path, const tenon_tensor *tensor, tenon_error *error)
 {
-    if (!type_codes[tensor->dtype])
+    if (!tn_is_computed(tensor->dtype) || !type_codes[tensor->dtype])
         return tn_error(error, TENON_INVALID_ARGUMENT,
                         "cannot write \"%s\": .npy has no %s type; save it as a .pb file", path,
                         tenon_dtype_name(tensor->dtype));

@@ -222,7 +222,7 @@ static bool is_of_unknown_type(tn_wire tensor)
 {
     for (tn_wire_field field; tn_wire_next(&tensor, &field);) {
         if (field.number == TENSOR_DTYPE)
-            return tenon_dtype_size(tn_read_dtype(&field)) == 0;
+            return !tn_is_computed(tn_read_dtype(&field));
     }
     return false;
 }
@@ -240,7 +240,7 @@ static void add_graph(outliner *o, uint32_t number, tn_wire graph, bool is_main)
             keep_field(o, start, graph);
     }
     for (int i = 0; is_main && i < o->edit->tensor_count; i++) {
-        if (tenon_dtype_size(o->edit->tensors[i].dtype))
+        if (tn_is_computed(o->edit->tensors[i].dtype))
             add_tensor(o, GRAPH_INITIALIZER, &o->edit->tensors[i], i);
     }
     end_message(o, message);

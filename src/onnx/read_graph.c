@@ -1,11 +1,10 @@
-/* Reads GraphProto, with its nodes, attributes and declared values.
+/* Reads GraphProto, with its nodes and their attributes.
  *
  * Lists are counted and then filled, so that each is allocated once. The shapes that a file declares for
  * intermediate values are skipped: they are only hints, and the compiler works out its own. */
 #include <inttypes.h>
 #include <limits.h>
 
-#include "base/tensor.h"
 #include "onnx/fields.h"
 #include "onnx/reader.h"
 
@@ -16,6 +15,23 @@ const char *tn_read_domain(const tn_wire_field *field)
 {
     const char *domain = tn_wire_name(field);
     return strcmp(domain, "ai.onnx") == 0 ? "" : domain;
+}
+
+void tn_read_opset(tn_reader *reader, tn_wire message, tn_map *opsets)
+{
+    const char *domain = "";
+    int64_t version = 0;
+    for (tn_wire_field field; tn_wire_next(&message, &field);) {
+        if (field.number == OPSET_DOMAIN)
+            domain = tn_read_domain(&field);
+        else if (field.number == OPSET_VERSION)
+            version = tn_wire_integer(&field);
+    }
+    if (version < 0 || version > INT_MAX)
+        tn_raise(reader->arena, TENON_INVALID_MODEL,
+                 "the model imports the impossible opset %" PRId64 "; download or export it again", version);
+    int opset = (int)version;
+    tn_map_put_name(reader->arena, opsets, domain, TN_COPY(reader->arena, &opset, 1));
 }
 
 /* ---- Attributes ---- */
@@ -42,19 +58,6 @@ static int64_t infer_kind(tn_wire message)
             return kind;
     }
     return 0;
-}
-
-/* Finds the last field with this number, which is the one that counts. */
-static bool find_field(tn_wire message, uint32_t number, tn_wire_field *out_field)
-{
-    bool found = false;
-    for (tn_wire_field field; tn_wire_next(&message, &field);) {
-        if (field.number == number) {
-            *out_field = field;
-            found = true;
-        }
-    }
-    return found;
 }
 
 _Noreturn static void refuse_attribute(tn_reader *reader, const tn_onnx_attribute *attribute,
@@ -93,7 +96,7 @@ static void read_single_value(tn_reader *reader, tn_onnx_attribute *attribute, t
     tn_arena *arena = reader->arena;
     tn_wire_field field;
     /* Some writers leave out a zero or an empty string. */
-    bool present = find_field(message, value_fields[attribute->kind], &field);
+    bool present = tn_wire_find(message, value_fields[attribute->kind], &field);
     attribute->count = 1;
     if (attribute->kind == TN_ATTRIBUTE_FLOAT) {
         float value = present ? tn_wire_float(&field) : 0;
@@ -118,7 +121,7 @@ static void read_single_value(tn_reader *reader, tn_onnx_attribute *attribute, t
     }
 }
 
-static tn_onnx_attribute read_attribute(tn_reader *reader, tn_wire message)
+tn_onnx_attribute tn_read_attribute(tn_reader *reader, tn_wire message)
 {
     tn_onnx_attribute attribute = {.name = ""};
     int64_t kind = 0;
@@ -128,7 +131,11 @@ static tn_onnx_attribute read_attribute(tn_reader *reader, tn_wire message)
             attribute.name = tn_wire_name(&field);
         else if (field.number == ATTRIBUTE_KIND)
             kind = tn_wire_integer(&field);
+        else if (field.number == ATTRIBUTE_REFERENCE && tn_wire_size(tn_wire_bytes(&field)))
+            attribute.reference = tn_wire_name(&field);
     }
+    if (attribute.reference)
+        return attribute;
     if (kind == 0)
         kind = infer_kind(message);
     if (kind <= 0 || kind > INT_MAX)
@@ -155,20 +162,22 @@ static void read_attributes(tn_reader *reader, tn_onnx_node *node, tn_wire messa
     node->attributes = next;
     for (tn_wire_field field; tn_wire_next(&message, &field);) {
         if (field.number == NODE_ATTRIBUTE)
-            *next++ = read_attribute(reader, tn_wire_bytes(&field));
+            *next++ = tn_read_attribute(reader, tn_wire_bytes(&field));
     }
     reader->node_name = outer_name;
 }
 
-static tn_onnx_node read_node(tn_reader *reader, tn_wire message)
+tn_onnx_node tn_read_node(tn_reader *reader, tn_wire message)
 {
     tn_onnx_node node = {.name = "", .op_type = "", .domain = ""};
     tn_wire_counts counts = tn_wire_count(message);
     const char **inputs = TN_NEW(reader->arena, const char *, counts.of[NODE_INPUT]);
     const char **outputs = TN_NEW(reader->arena, const char *, counts.of[NODE_OUTPUT]);
+    const char *overload = "";
     tn_wire rest = message;
     for (tn_wire_field field; tn_wire_next(&rest, &field);) {
         switch (field.number) {
+        case NODE_OVERLOAD: overload = tn_wire_name(&field); break;
         case NODE_INPUT: inputs[node.input_count++] = tn_wire_name(&field); break;
         case NODE_OUTPUT: outputs[node.output_count++] = tn_wire_name(&field); break;
         case NODE_NAME: node.name = tn_wire_text(&field); break;
@@ -184,74 +193,19 @@ static tn_onnx_node read_node(tn_reader *reader, tn_wire message)
     if (!*node.op_type)
         tn_raise(reader->arena, TENON_INVALID_MODEL,
                  "node \"%.200s\" names no operator; download or export the model again", node.name);
-    const int *opset = tn_map_get_name(&reader->opsets, node.domain);
-    if (!opset)
+    node.function = tn_call_function(reader, &node, overload);
+    const int *opset = tn_map_get_name(&reader->function_opsets, node.domain);
+    opset = opset ? opset : tn_map_get_name(&reader->opsets, node.domain);
+    if (!opset && !node.function)
         tn_raise(reader->arena, TENON_INVALID_MODEL,
                  "node \"%.200s\" (%.200s) is from the domain \"%.200s\", which the model does not import; "
                  "add it to the model's opset_import",
                  node.name, node.op_type, *node.domain ? node.domain : "ai.onnx");
-    node.opset = *opset;
+    node.opset = opset ? *opset : 1;
     node.attribute_count = counts.of[NODE_ATTRIBUTE];
     if (node.attribute_count)
         read_attributes(reader, &node, message);
     return node;
-}
-
-/* ---- Declared values ---- */
-
-static void read_declared_shape(tn_reader *reader, tenon_value_info *info, tn_wire message)
-{
-    int rank = tn_wire_count(message).of[SHAPE_AXIS], axis = 0;
-    if (rank > TN_MAX_RANK)
-        tn_raise(reader->arena, TENON_UNSUPPORTED,
-                 "\"%.200s\" has %d axes, and Tenon takes at most %d; merge some of them", info->name, rank,
-                 TN_MAX_RANK);
-    int64_t *shape = TN_NEW(reader->arena, int64_t, rank);
-    const char **names = TN_NEW(reader->arena, const char *, rank);
-    for (tn_wire_field field, part; tn_wire_next(&message, &field);) {
-        if (field.number != SHAPE_AXIS)
-            continue;
-        int64_t size = find_field(tn_wire_bytes(&field), AXIS_SIZE, &part) ? tn_wire_integer(&part) : -1;
-        if (size > TN_MAX_ELEMENTS)
-            tn_raise(reader->arena, TENON_INVALID_MODEL,
-                     "\"%.200s\" is declared with the impossible size %" PRId64
-                     "; download or export the model again",
-                     info->name, size);
-        shape[axis] = size < 0 ? -1 : size;
-        names[axis++] = size < 0 && find_field(field.value, AXIS_NAME, &part) ? tn_wire_name(&part) : "";
-    }
-    info->rank = rank;
-    info->shape = shape;
-    info->dim_names = names;
-}
-
-static void read_tensor_type(tn_reader *reader, tenon_value_info *info, tn_wire message)
-{
-    tn_wire_field field;
-    if (find_field(message, TENSOR_TYPE_DTYPE, &field))
-        info->dtype = tn_read_dtype(&field);
-    if (find_field(message, TENSOR_TYPE_SHAPE, &field))
-        read_declared_shape(reader, info, tn_wire_bytes(&field));
-}
-
-static tn_onnx_value read_value(tn_reader *reader, tn_wire message)
-{
-    tn_onnx_value value = {.info = {.name = "", .rank = -1}, .kind = "tensor"};
-    tn_wire_field field;
-    if (find_field(message, VALUE_NAME, &field))
-        value.info.name = tn_wire_name(&field);
-    if (!find_field(message, VALUE_TYPE, &field))
-        return value;
-    for (tn_wire type = tn_wire_bytes(&field); tn_wire_next(&type, &field);) {
-        switch (field.number) {
-        case TYPE_TENSOR: read_tensor_type(reader, &value.info, tn_wire_bytes(&field)); break;
-        case TYPE_SEQUENCE: value.kind = "sequence"; break;
-        case TYPE_MAP: value.kind = "map"; break;
-        case TYPE_SPARSE_TENSOR: value.kind = "sparse tensor"; break;
-        case TYPE_OPTIONAL: value.kind = "optional"; break;
-        }
-    }
-    return value;
 }
 
 /* ---- Graphs ---- */
@@ -290,14 +244,18 @@ tn_onnx_graph tn_read_graph(tn_reader *reader, tn_wire message)
     int weight_count = counts.of[GRAPH_INITIALIZER] + counts.of[GRAPH_SPARSE_INITIALIZER];
     tn_onnx_tensor *weights = TN_NEW(arena, tn_onnx_tensor, weight_count);
 
-    tn_onnx_graph graph = {
-        .name = "", .inputs = inputs, .outputs = outputs, .initializers = weights, .nodes = nodes};
+    tn_onnx_graph graph = {.name = "",
+                           .inputs = inputs,
+                           .outputs = outputs,
+                           .initializers = weights,
+                           .nodes = nodes,
+                           .source = {message.next, tn_wire_size(message)}};
     for (tn_wire_field field; tn_wire_next(&message, &field);) {
         switch (field.number) {
         case GRAPH_NAME: graph.name = tn_wire_text(&field); break;
-        case GRAPH_NODE: nodes[graph.node_count++] = read_node(reader, tn_wire_bytes(&field)); break;
-        case GRAPH_INPUT: inputs[graph.input_count++] = read_value(reader, tn_wire_bytes(&field)); break;
-        case GRAPH_OUTPUT: outputs[graph.output_count++] = read_value(reader, tn_wire_bytes(&field)); break;
+        case GRAPH_NODE: nodes[graph.node_count++] = tn_read_node(reader, tn_wire_bytes(&field)); break;
+        case GRAPH_INPUT: inputs[graph.input_count++] = tn_read_value(arena, tn_wire_bytes(&field)); break;
+        case GRAPH_OUTPUT: outputs[graph.output_count++] = tn_read_value(arena, tn_wire_bytes(&field)); break;
         case GRAPH_INITIALIZER:
             weights[graph.initializer_count++] = tn_read_tensor(reader, tn_wire_bytes(&field));
             break;

@@ -2,6 +2,7 @@
  * spells them as memory does. */
 #include <inttypes.h>
 
+#include "base/integer.h"
 #include "base/tensor.h"
 #include "onnx/fields.h"
 #include "onnx/reader.h"
@@ -85,7 +86,7 @@ static uint32_t typed_field(tn_dtype dtype)
     case TN_I64: return TENSOR_INT64_DATA;
     case TN_U32:
     case TN_U64: return TENSOR_UINT64_DATA;
-    default: return TENSOR_INT32_DATA; /* 16-bit floats as their bits */
+    default: return TENSOR_INT32_DATA; /* narrow floats as their bits, and packed types a byte at a time */
     }
 }
 
@@ -114,6 +115,21 @@ static void read_typed_elements(tn_reader *reader, tn_onnx_tensor *tensor, tn_wi
     void *elements = tn_arena_allocate(reader->arena, count, element_size);
     tn_wire_read_numbers(message, number, type, elements, element_size);
     tensor->data = elements;
+}
+
+static void read_strings(tn_reader *reader, tn_onnx_tensor *tensor, tn_wire message, size_t count)
+{
+    require_amount(reader, tensor, (size_t)tn_wire_count(message).of[TENSOR_STRING_DATA], count, "elements");
+    const char **next = TN_NEW(reader->arena, const char *, count);
+    tensor->data = (const void *)next;
+    for (tn_wire_field field; tn_wire_next(&message, &field);) {
+        if (field.number != TENSOR_STRING_DATA)
+            continue;
+        *next = tn_wire_text(&field);
+        if (strlen(*next++) != tn_wire_size(field.value))
+            tn_refuse_tensor(reader, tensor, TENON_UNSUPPORTED,
+                             "has a string with a zero byte in it; store binary data as uint8");
+    }
 }
 
 /* A file may spell true as any byte but 0. */
@@ -157,6 +173,11 @@ tn_onnx_tensor tn_read_tensor(tn_reader *reader, tn_wire message)
     if (element_size == 0)
         return tensor;
 
+    count = (size_t)tn_divide_up((int64_t)count, tn_elements_per_byte(tensor.dtype));
+    if (tensor.dtype == TENON_STRING) {
+        read_strings(reader, &tensor, message, count);
+        return tensor;
+    }
     if (external && count) {
         tensor.data = tn_read_external_data(reader, &tensor, message, count * element_size);
         tensor.mapped = true;
@@ -218,7 +239,7 @@ tn_onnx_tensor tn_read_sparse_tensor(tn_reader *reader, tn_wire message)
                          "is sparse, and its indices do not match its values; download or export the file "
                          "again");
     size_t element_size = tenon_dtype_size(dense.dtype);
-    if (element_size == 0)
+    if (element_size == 0 || tn_elements_per_byte(dense.dtype) > 1)
         return dense;
 
     reader->densified_bytes += count * element_size;

@@ -18,6 +18,9 @@ typedef struct tn_reader {
     tn_map external_files;
     tn_map external_tensors; /* see tenon_model */
     tn_map opsets;           /* from a domain to its version, an int */
+    tn_map function_opsets;  /* those that override it in the function being read */
+    tn_map functions;        /* see read_function.c */
+    TN_LIST(struct tn_function_entry *) called;
     int64_t ir_version;
     int graph_depth;
     const char *node_name; /* of the node being read, to name a tensor that has no name */
@@ -55,8 +58,33 @@ const void *tn_read_external_data(tn_reader *reader, const tn_onnx_tensor *tenso
 /* Reads a graph, with its nodes in the file's order and its names not yet checked. */
 tn_onnx_graph tn_read_graph(tn_reader *reader, tn_wire message);
 
+tn_onnx_node tn_read_node(tn_reader *reader, tn_wire message);
+tn_onnx_attribute tn_read_attribute(tn_reader *reader, tn_wire message);
+
+/* Adds an imported version to `opsets`. */
+void tn_read_opset(tn_reader *reader, tn_wire message, tn_map *opsets);
+
 /* "" for either spelling of the default domain. */
 const char *tn_read_domain(const tn_wire_field *field);
+
+/* read_value.c */
+
+tn_onnx_value tn_read_value(tn_arena *arena, tn_wire message);
+
+/* read_function.c */
+
+/* Notes a function's name. This comes before any graph is read. */
+void tn_declare_function(tn_reader *reader, tn_wire message);
+
+/* The function that a node calls, or NULL. It is empty until tn_read_called_functions(). */
+const tn_onnx_function *tn_call_function(tn_reader *reader, const tn_onnx_node *node, const char *overload);
+
+void tn_read_called_functions(tn_reader *reader);
+
+/* interface.c */
+
+/* Adds the hidden inputs and outputs. */
+void tn_add_parts(tenon_model *model);
 
 /* order.c */
 

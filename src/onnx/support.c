@@ -1,13 +1,12 @@
 /* What can be refused without lowering: the operator tables are the only list of what Tenon supports. */
 #include "onnx/import.h"
-#include "onnx/lowering.h"
 
 /* The newest row of the node's operator that is no newer than `opset`. */
 static const tn_onnx_op *find_row(const tn_onnx_node *node, int opset)
 {
     const tn_onnx_op *found = NULL;
-    for (const tn_onnx_op *const *table = tn_onnx_op_tables; *table; table++) {
-        for (const tn_onnx_op *row = *table; row->name; row++) {
+    for (const tn_onnx_family *family = tn_onnx_families; family->name; family++) {
+        for (const tn_onnx_op *row = family->rows; row->name; row++) {
             if (row->name[0] == node->op_type[0] && strcmp(row->name, node->op_type) == 0 &&
                 strcmp(row->domain ? row->domain : "", node->domain) == 0 && row->since <= opset &&
                 (!found || row->since > found->since))
@@ -35,7 +34,7 @@ static tenon_status check_operator(const tn_onnx_node *node, tenon_error *error)
         return tn_error(
             error, TENON_UNSUPPORTED,
             "Tenon does not support this operator of the domain \"%.100s\"; export the model without "
-            "it (docs/operators.md lists those that are supported)",
+            "it, or with a function that defines it (`tenon ops` lists those that are supported)",
             *node->domain ? node->domain : "ai.onnx");
     if (node->input_count < row->inputs.least || node->input_count > row->inputs.most)
         return tn_error(error, TENON_INVALID_MODEL,
@@ -45,46 +44,79 @@ static tenon_status check_operator(const tn_onnx_node *node, tenon_error *error)
     return TENON_OK;
 }
 
-static tenon_status check_nodes(const tn_onnx_graph *graph, tenon_error *error)
+typedef struct survey {
+    tn_arena *arena;
+    tn_map *checked;
+    int depth;
+} survey;
+
+static void check_node(void *closure, const tn_onnx_node *node)
 {
-    for (int n = 0; n < graph->node_count; n++) {
-        const tn_onnx_node *node = &graph->nodes[n];
-        tenon_status status = check_operator(node, error);
-        if (status != TENON_OK) {
-            tn_error_at(error, &(tn_origin){node->name, node->op_type});
-            return status;
-        }
-        for (int a = 0; a < node->attribute_count; a++) {
-            if (node->attributes[a].kind == TN_ATTRIBUTE_GRAPH)
-                TN_CHECK(check_nodes(node->attributes[a].graph, error));
-        }
+    const survey *job = closure;
+    tenon_error error;
+    if (node->function && tn_map_get(job->checked, &node->function, sizeof(void *)))
+        return;
+    if (node->function && job->depth < TN_MAX_CALL_DEPTH) {
+        tn_visit_nodes(&node->function->body, check_node,
+                       &(survey){job->arena, job->checked, job->depth + 1});
+        tn_map_put(job->arena, job->checked, &node->function, sizeof(void *), node);
+        return;
     }
+    if (node->function)
+        tn_error(&error, TENON_UNSUPPORTED,
+                 "a function calls itself, or calls are nested more than %d deep; inline them",
+                 TN_MAX_CALL_DEPTH);
+    else if (check_operator(node, &error) == TENON_OK)
+        return;
+    tn_error_at(&error, &(tn_origin){node->name, node->op_type});
+    tn_raise_error(job->arena, &error);
+}
+
+void tn_check_node(tn_arena *arena, tn_map *checked, const tn_onnx_node *node)
+{
+    check_node(&(survey){arena, checked}, node);
+}
+
+tenon_status tn_check_value(const tn_onnx_value *value, bool is_input, tenon_error *error)
+{
+    const tenon_value_info *info = &value->info;
+    const char *role = is_input ? "input" : "output";
+    bool is_map_list = info->container == TENON_SEQUENCE && info->key_dtype;
+    if (value->strange_kind || (is_input && is_map_list))
+        return tn_error(
+            error, TENON_UNSUPPORTED,
+            "%s \"%.200s\" is a %s, which Tenon does not take there; export the model with a tensor", role,
+            info->name, value->strange_kind ? value->strange_kind : "sequence of maps");
+    if (info->dtype != TENON_UNDEFINED && !tenon_dtype_size(info->dtype))
+        return tn_error(
+            error, TENON_UNSUPPORTED,
+            "%s \"%.200s\" has the type %s, which Tenon lacks; export the model with real numbers, "
+            "bools or strings",
+            role, info->name, tenon_dtype_name(info->dtype));
     return TENON_OK;
 }
 
-static tenon_status check_values(const char *role, const tn_onnx_value *values, int count, tenon_error *error)
+typedef struct model_survey {
+    const tn_onnx_graph *graph;
+    tn_arena arena;
+} model_survey;
+
+static void check_nodes(void *argument)
 {
-    for (int i = 0; i < count; i++) {
-        const tenon_value_info *info = &values[i].info;
-        if (strcmp(values[i].kind, "tensor") != 0)
-            return tn_error(
-                error, TENON_UNSUPPORTED,
-                "%s \"%.200s\" is a %s, and Tenon takes only tensors; export the model with tensors there",
-                role, info->name, values[i].kind);
-        if (info->dtype != TENON_UNDEFINED && !tenon_dtype_size(info->dtype))
-            return tn_error(
-                error, TENON_UNSUPPORTED,
-                "%s \"%.200s\" has the type %s, which Tenon does not compute with; export the model "
-                "with floats of 16 to 64 bits, integers of 8 to 64 bits, or bools",
-                role, info->name, tenon_dtype_name(info->dtype));
-    }
-    return TENON_OK;
+    model_survey *job = argument;
+    tn_visit_nodes(job->graph, check_node, &(survey){&job->arena, &(tn_map){0}});
 }
 
 tenon_status tn_check_support(const tenon_model *model, tenon_error *error)
 {
     const tn_onnx_graph *graph = &model->graph;
-    TN_CHECK(check_nodes(graph, error));
-    TN_CHECK(check_values("input", graph->inputs, graph->input_count, error));
-    return check_values("output", graph->outputs, graph->output_count, error);
+    model_survey job = {graph};
+    tenon_status status = tn_try(&job.arena, check_nodes, &job, error);
+    tn_arena_free(&job.arena);
+    TN_CHECK(status);
+    for (int i = 0; i < graph->input_count; i++)
+        TN_CHECK(tn_check_value(&graph->inputs[i], true, error));
+    for (int i = 0; i < graph->output_count; i++)
+        TN_CHECK(tn_check_value(&graph->outputs[i], false, error));
+    return TENON_OK;
 }

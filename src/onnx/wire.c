@@ -185,3 +185,15 @@ uint8_t *tn_wire_put(uint8_t *to, uint32_t number, tn_wire_type type, uint64_t v
 {
     return put_varint(put_varint(to, (uint64_t)number << 3 | type), varint);
 }
+
+bool tn_wire_find(tn_wire message, uint32_t number, tn_wire_field *out_field)
+{
+    bool found = false;
+    for (tn_wire_field field; tn_wire_next(&message, &field);) {
+        if (field.number == number) {
+            *out_field = field;
+            found = true;
+        }
+    }
+    return found;
+}

@@ -58,6 +58,9 @@ static inline bool tn_wire_next(tn_wire *message, tn_wire_field *out_field)
     return room != 0;
 }
 
+/* Finds the last field with this number, which is the one that counts. */
+bool tn_wire_find(tn_wire message, uint32_t number, tn_wire_field *out_field);
+
 /* How many fields of a message have each of the small numbers. */
 typedef struct tn_wire_counts {
     int of[24];

@@ -20,7 +20,7 @@ static void find_uses(const tn_steps *steps, buffer_use *uses)
         const tn_step *step = steps->items[i];
         tn_visit_buffers(step, count_read, uses);
         if (step->kind == TN_STEP_HEAVY && step->node->primitive != TN_ATTENTION_GRADIENT &&
-            step->node->primitive != TN_SCATTER) {
+            !tn_is_routine(step->node)) {
             uses[step->result].block = steps;
             uses[step->result].position = i;
         }

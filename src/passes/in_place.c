@@ -109,7 +109,7 @@ void tn_carry_in_place(const tn_steps *steps)
         tn_steps *body = &step->blocks[0];
         tn_carry_in_place(body);
         tn_carry_in_place(&step->blocks[1]);
-        int move_count = step->kind == TN_STEP_LOOP ? step->node->input_count : 0;
+        int move_count = step->kind == TN_STEP_LOOP && !tn_rebinds(step->node) ? step->node->input_count : 0;
         for (int left = move_count; left > 0; left--)
             drop_move(body, body->count - left);
     }

@@ -34,9 +34,9 @@ static void note_use(void *closure, int buffer, bool written)
     if (p->lives[buffer].first < 0)
         p->lives[buffer].first = p->step->id;
     p->lives[buffer].last = p->step->id;
-    p->plan->buffers.items[buffer].read_count += !written;
-    if (written &&
-        (p->plan->buffers.items[buffer].sized_by_data || p->plan->buffers.items[buffer].is_gradient))
+    tn_buffer *own = &p->plan->buffers.items[buffer];
+    own->read_count += !written;
+    if (written && !own->is_resized && (own->sized_by_data || own->is_gradient))
         TN_PUSH(p->plan->arena, &p->step->placed, buffer);
 }
 

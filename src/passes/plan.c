@@ -102,6 +102,28 @@ static void print_summary(tn_text *text, const tn_kernel *kernel)
     tn_print(text, "%s)", *separator == '(' ? "(copy" : "");
 }
 
+const char *tn_step_name(const tn_step *step)
+{
+    return step->kind == TN_STEP_KERNEL   ? "kernel"
+           : step->kind == TN_STEP_RESIZE ? "resize"
+                                          : tn_primitive_name(step->node);
+}
+
+void tn_print_step(tn_text *text, const tn_step *step)
+{
+    tn_print(text, "%s", tn_step_name(step));
+    if (step->kind == TN_STEP_HOST)
+        tn_print(text, "(%s)", step->node->attributes.host.name);
+    if (step->prologue) {
+        tn_print(text, " + prologue");
+        print_summary(text, step->prologue);
+    }
+    if (step->kernel) {
+        tn_print(text, "%s", step->kind == TN_STEP_HEAVY ? " + epilogue" : "");
+        print_summary(text, step->kernel);
+    }
+}
+
 static void print_details(tn_text *text, tn_sizes *sizes, const tn_step *step, int indent)
 {
     for (int i = 0; i < step->operand_count; i++) {
@@ -124,16 +146,8 @@ static void print_steps(tn_text *text, tn_sizes *sizes, const tn_steps *steps, b
 {
     for (int i = 0; i < steps->count; i++) {
         const tn_step *step = steps->items[i];
-        tn_print(text, "%*sstep %d: %s", indent, "", step->id,
-                 step->kind == TN_STEP_KERNEL ? "kernel" : tn_primitive_name(step->node));
-        if (step->prologue) {
-            tn_print(text, " + prologue");
-            print_summary(text, step->prologue);
-        }
-        if (step->kernel) {
-            tn_print(text, "%s", step->kind == TN_STEP_HEAVY ? " + epilogue" : "");
-            print_summary(text, step->kernel);
-        }
+        tn_print(text, "%*sstep %d: ", indent, "", step->id);
+        tn_print_step(text, step);
         tn_visit_buffers(step, print_read, text);
         tn_visit_buffers(step, print_written, text);
         tn_print_origin(text, step->node->origin);

@@ -19,6 +19,7 @@ typedef struct tn_buffer {
     tn_value value;
     tn_size count;
     bool sized_by_data;
+    bool is_resized;  /* by steps that do nothing else, as a loop's value that changes its size is */
     bool is_gradient; /* an output that gets its memory no sooner than it is written */
     int read_count;   /* by steps, less those that read it in a form of their own */
 } tn_buffer;
@@ -34,11 +35,12 @@ typedef struct tn_operand {
 typedef enum tn_step_kind {
     /* Run by the device. */
     TN_STEP_KERNEL,
-    TN_STEP_HEAVY, /* `node` is a heavy primitive that the target keeps, or a scatter */
+    TN_STEP_HEAVY, /* `node` is a heavy primitive that the target keeps, or a routine */
 
     /* Run by the runtime. */
     TN_STEP_HOST,   /* dense operands */
     TN_STEP_EFFECT, /* a read-back has one dense operand */
+    TN_STEP_RESIZE, /* makes room in `result` for the elements of `node`, and keeps its first `kept_count` */
     TN_STEP_IF,     /* the operand is the condition; `blocks`: then, else */
     TN_STEP_LOOP    /* `blocks[0]` is the body */
 } tn_step_kind;
@@ -58,8 +60,9 @@ typedef struct tn_step {
 
     /* The dense buffer for a heavy or host step's result, or -1 if `kernel` is its epilogue. */
     int result;
+    tn_size kept_count;
 
-    /* An epilogue has no reduced loops, and its points, in order, are the elements of the result. A scatter
+    /* An epilogue has no reduced loops, and its points, in order, are the elements of the result. A routine
      * and attention's gradient never have one. */
     tn_kernel *kernel;
 
@@ -148,6 +151,10 @@ bool tn_may_overwrite(const tn_plan *plan, int source, int target);
 
 /* Whether an operand is all of its dims in row-major order, from some offset. */
 bool tn_operand_is_dense(tn_sizes *sizes, const tn_operand *operand);
+
+/* "kernel", or the primitive; and that with the functions that are fused into it. */
+const char *tn_step_name(const tn_step *step);
+void tn_print_step(tn_text *text, const tn_step *step);
 
 /* The buffers and the steps; and the steps with the instructions of their kernels. */
 void tn_print_plan(tn_text *text, const tn_plan *plan);

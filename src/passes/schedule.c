@@ -70,15 +70,16 @@ static void write_value(tn_fusion *f, tn_steps *steps, tn_value value, bool reco
 
 /* Each piece is computed straight into its place. So are the pieces of a concat that only this one reads,
  * which is what padding on several axes is. */
-static void write_concat(tn_fusion *f, tn_steps *steps, tn_value concat, tn_destination place, int depth)
+static void write_concat(tn_fusion *f, tn_steps *steps, tn_value concat, int first, tn_destination place,
+                         int depth)
 {
     int axis = concat->attributes.axis;
-    for (int i = concat->primitive == TN_APPEND; i < concat->input_count; i++) {
+    for (int i = first; i < concat->input_count; i++) {
         tn_value piece = concat->inputs[i];
         place.layout.shape = tn_shape_of(piece);
         if (piece->primitive == TN_CONCAT && f->uses[piece->id] == 1 && piece->region == concat->region &&
             depth < TN_MAX_RANK)
-            write_concat(f, steps, piece, place, depth + 1);
+            write_concat(f, steps, piece, 0, place, depth + 1);
         else
             write_value(f, steps, piece, false, &place);
         place.layout.offset =
@@ -102,7 +103,8 @@ static bool compute_into(tn_fusion *f, const tn_region *region, tn_value value, 
     const tn_buffer *target = &f->plan->buffers.items[buffer];
     bool is_computed =
         source->primitive != TN_INPUT && !tn_is_weight(source) && source->primitive != TN_PARAMETER;
-    if (!is_computed || source->region != region || f->nodes[source->id].buffer >= 0 ||
+    bool may_move = source->primitive == TN_RESULT && tn_rebinds(source->inputs[0]);
+    if (!is_computed || may_move || source->region != region || f->nodes[source->id].buffer >= 0 ||
         (target->sized_by_data && target->value != source) || (alone && !has_one_reader(f, value, source)))
         return false;
     f->nodes[source->id].buffer = buffer;
@@ -159,6 +161,38 @@ static void schedule_if(tn_fusion *f, tn_steps *steps, tn_value node)
     add_dense_operands(f, step, 0);
 }
 
+/* The value that a loop carries, as a trip finds it. */
+static tn_value parameter_of(tn_value loop, int index)
+{
+    const tn_values *results = &loop->attributes.regions[0]->results;
+    return results->items[results->count - loop->input_count + index];
+}
+
+static void resize(tn_fusion *f, tn_steps *steps, int buffer, tn_value like, tn_size kept_count)
+{
+    if (!f->plan->buffers.items[buffer].is_resized)
+        return;
+    tn_step *step = add_step(f, steps, TN_STEP_RESIZE, like);
+    step->result = buffer;
+    step->kept_count = kept_count;
+}
+
+/* Whether a carried value only gains elements at its end, so that the old ones can stay where they are. */
+static bool is_extended(tn_value loop, int index)
+{
+    tn_value next = loop->attributes.regions[0]->results.items[index];
+    return tn_rebinds(loop) && next->primitive == TN_CONCAT && next->attributes.axis == 0 &&
+           next->inputs[0] == parameter_of(loop, index) && tn_depends_on_data(next->inputs[0]);
+}
+
+static void extend(tn_fusion *f, tn_steps *steps, tn_value concat, int buffer)
+{
+    tn_destination end = all_of(f, buffer, concat);
+    end.layout.offset = tn_element_size_count(f->sizes, concat->inputs[0]);
+    write_concat(f, steps, concat, 1, end, 0);
+    resize(f, steps, buffer, concat, end.layout.offset);
+}
+
 /* A carried value lives in one buffer, which ends up holding the loop's result. Its next value goes to
  * another, and is moved over once the whole body has run, since any step may still read the old one. */
 static void schedule_loop(tn_fusion *f, tn_steps *steps, tn_value node)
@@ -168,13 +202,19 @@ static void schedule_loop(tn_fusion *f, tn_steps *steps, tn_value node)
     tn_steps *inside = &add_step(f, steps, TN_STEP_LOOP, node)->blocks[0];
     int *carried = TN_NEW(f->arena, int, node->input_count), *next = TN_NEW(f->arena, int, node->input_count);
     for (int i = 0; i < node->input_count; i++) {
-        tn_value initial = node->inputs[i];
+        tn_value value = body->results.items[i];
         carried[i] = buffer_of_result(f, node, i);
         if (carried[i] < 0)
-            carried[i] = tn_add_buffer(f, TN_BUFFER_TEMPORARY, -1, initial);
-        next[i] = tn_add_buffer(f, TN_BUFFER_TEMPORARY, -1, body->results.items[i]);
-        add_step(f, inside, TN_STEP_KERNEL, node)->kernel = plain_move(
-            f, initial->dtype, tn_element_size_count(s, initial), next[i], NULL, carried[i], s->zero);
+            carried[i] = tn_add_buffer(f, TN_BUFFER_TEMPORARY, -1, parameter_of(node, i));
+        tn_buffer *buffer = &f->plan->buffers.items[carried[i]];
+        buffer->is_resized = tn_rebinds(node) && buffer->sized_by_data;
+        if (is_extended(node, i))
+            continue;
+        next[i] = tn_add_buffer(f, TN_BUFFER_TEMPORARY, -1, value);
+        if (!tn_rebinds(node) || tn_static_count(s, value) != 0)
+            add_step(f, inside, TN_STEP_KERNEL, node)->kernel = plain_move(
+                f, value->dtype, tn_element_size_count(s, value), next[i], NULL, carried[i], s->zero);
+        resize(f, inside, carried[i], value, s->zero);
     }
     for (int n = 0; n < body->nodes.count; n++) {
         tn_value parameter = body->nodes.items[n];
@@ -183,7 +223,9 @@ static void schedule_loop(tn_fusion *f, tn_steps *steps, tn_value node)
     }
     for (int i = 0; i < body->results.count; i++) {
         tn_value result = body->results.items[i];
-        if (i < node->input_count) {
+        if (i < node->input_count && is_extended(node, i)) {
+            extend(f, inside, result, carried[i]);
+        } else if (i < node->input_count) {
             deliver(f, inside, body, result, next[i]);
         } else if (buffer_of_result(f, node, i) >= 0) {
             tn_destination slice = all_of(f, buffer_of_result(f, node, i), result);
@@ -195,6 +237,7 @@ static void schedule_loop(tn_fusion *f, tn_steps *steps, tn_value node)
     for (int i = 0; i < node->input_count; i++) {
         tn_destination destination = all_of(f, carried[i], node->inputs[i]);
         write_value(f, steps, node->inputs[i], false, &destination);
+        resize(f, steps, carried[i], node->inputs[i], s->zero);
     }
 }
 
@@ -215,18 +258,18 @@ static void schedule_stored_node(tn_fusion *f, tn_steps *steps, tn_value node, i
     if (node->primitive == TN_CONCAT) {
         /* Pieces run in their order, so the first can merge with an earlier kernel. */
         int first = steps->count;
-        write_concat(f, steps, node, destination, 0);
+        write_concat(f, steps, node, 0, destination, 0);
         reverse_steps(steps, first);
     } else if (node->primitive == TN_APPEND) {
         destination.layout.offset =
             tn_size_multiply(f->sizes, node->sizes[0], destination.layout.strides[node->attributes.axis]);
-        write_concat(f, steps, node, destination, 0);
-    } else if (node->primitive == TN_HOST) {
-        tn_step *step = add_step(f, steps, TN_STEP_HOST, node);
-        step->result = buffer;
-        add_dense_operands(f, step, 0);
+        write_concat(f, steps, node, 1, destination, 0);
     } else if (node->primitive == TN_SCATTER) {
         schedule_scatter(f, steps, node, buffer);
+    } else if (node->primitive == TN_HOST || tn_is_routine(node)) {
+        tn_step *step = add_step(f, steps, tn_is_routine(node) ? TN_STEP_HEAVY : TN_STEP_HOST, node);
+        step->result = buffer;
+        add_dense_operands(f, step, 0);
     } else if (tn_is_heavy(node)) {
         tn_step *step = add_step(f, steps, TN_STEP_HEAVY, node);
         step->result = buffer;

@@ -68,7 +68,7 @@ static const tn_origin *merged_origin(tn_builder *b, const tn_value *nodes, int 
     const tn_origin **origins = TN_NEW(b->arena, const tn_origin *, count);
     for (int i = 0; i < count; i++)
         origins[i] = nodes[i]->origin;
-    tn_origin all = {origins[0]->name, origins[0]->op_type, count, origins};
+    tn_origin all = {origins[0]->name, origins[0]->op_type, origins[0]->source, count, origins};
     return TN_COPY(b->arena, &all, 1);
 }
 

@@ -288,48 +288,18 @@ static tenon_status run(tenon_context *context, tenon_tensor *outputs, size_t ou
     return tn_finish_outputs(context, error);
 }
 
+tenon_status tn_run_tensors(tenon_context *context, const tenon_tensor *inputs, size_t input_count,
+                            tenon_tensor *outputs, size_t output_count, tenon_error *error)
+{
+    TN_CHECK(tn_begin_run(context, inputs, input_count, 0, output_count, error));
+    return tn_end_call(context, run(context, outputs, output_count, error), false);
+}
+
 tenon_status tenon_run(tenon_context *context, const tenon_tensor *inputs, size_t input_count,
                        tenon_tensor *outputs, size_t output_count, tenon_error *error)
 {
     if (!context || (input_count && !inputs) || (output_count && !outputs))
         return tn_null_argument(error, __func__);
-    TN_CHECK(tn_begin_run(context, inputs, input_count, 0, output_count, error));
-    return tn_end_call(context, run(context, outputs, output_count, error), false);
-}
-
-static bool is_state_output(const tenon_program *program, int output)
-{
-    bool found = false;
-    for (int i = 0; i < program->state_count; i++)
-        found |= program->states[i].output == output;
-    return found;
-}
-
-tenon_status tenon_program_inspect(tenon_program *program, const tenon_tensor *inputs, size_t input_count,
-                                   const char *stage, char **out_text, tenon_error *error)
-{
-    if (out_text)
-        *out_text = NULL;
-    if (!program || (input_count && !inputs) || !stage || !out_text)
-        return tn_null_argument(error, __func__);
-    tenon_context *context;
-    TN_CHECK(tenon_context_create(program, &context, error));
-    int output_count = program->model->graph.output_count;
-    tenon_status status = tn_begin_run(context, inputs, input_count, 0, (size_t)output_count, error);
-    if (status == TENON_OK) {
-        for (int i = 0; i < output_count; i++) {
-            if (!is_state_output(program, i))
-                context->request.outputs[context->request.output_count++] = i;
-        }
-        tn_request_states(context);
-        status =
-            tn_end_call(context, tn_show_stage(program, &context->request, stage, out_text, error), false);
-    }
-    tenon_context_free(context);
-    return status;
-}
-
-void tenon_text_free(char *text)
-{
-    tn_free(text);
+    return (context->program->model->has_parts ? tn_run_with_parts : tn_run_tensors)(
+        context, inputs, input_count, outputs, output_count, error);
 }

@@ -102,12 +102,30 @@ tenon_status tn_finish_outputs(tenon_context *context, tenon_error *error);
  * `may_go_on`. */
 tenon_status tn_end_call(tenon_context *context, tenon_status status, bool may_go_on);
 
+/* tenon_run(), for inputs and outputs that are all tensors. */
+tenon_status tn_run_tensors(tenon_context *context, const tenon_tensor *inputs, size_t input_count,
+                            tenon_tensor *outputs, size_t output_count, tenon_error *error);
+
+/* ---- containers.c: the caller's side of onnx/interface.c ---- */
+
+typedef TN_LIST(tenon_tensor) tn_tensors;
+
+/* The inputs with each container replaced by its parts, and those that are absent left out. It raises. */
+tn_tensors tn_take_inputs_apart(tn_arena *arena, const tenon_program *program, const tenon_tensor *inputs,
+                                size_t count);
+
+tenon_status tn_run_with_parts(tenon_context *context, const tenon_tensor *inputs, size_t input_count,
+                               tenon_tensor *outputs, size_t output_count, tenon_error *error);
+
 /* ---- transfer.c: moving tensors into and out of a run ---- */
 
 /* Memory that lasts until the run ends. */
 tenon_status tn_borrow(tenon_context *context, tenon_memory memory, size_t bytes, void **out_memory,
                        tenon_error *error);
 void tn_hold(tenon_context *context, tn_block *block);
+
+/* Has dense strings on the host point at copies that last as long. */
+tenon_status tn_hold_strings(tenon_context *context, const tenon_tensor *strings, tenon_error *error);
 
 /* Waits for the device, and turns an index that it found out of range into an error. */
 tenon_status tn_wait(tenon_context *context, tenon_error *error);

@@ -47,6 +47,36 @@ static tenon_status place_buffer(tenon_context *context, int index, tenon_error 
     return TENON_OK;
 }
 
+static tenon_status resize(tenon_context *context, const tn_step *step, tenon_error *error)
+{
+    const tn_buffer *buffer = &context->variant->plan->buffers.items[step->result];
+    int64_t shape[TN_MAX_RANK], kept_count = tn_size_value(&context->bindings, step->kept_count);
+    tn_size_values(&context->bindings, step->node->dims, step->node->rank, shape);
+    int64_t count = tn_element_count(step->node->rank, shape);
+    if (count < 0)
+        return tn_size_error(error, step->node->origin);
+    size_t bytes = (size_t)count * tenon_dtype_size(buffer->value->dtype);
+    tn_slot *slot = &context->slots.items[buffer->index];
+    if (kept_count && slot->block->bytes < bytes) {
+        /* Doubling keeps the copying in proportion to the final size. */
+        tenon_tensor kept = {"",
+                             buffer->value->dtype,
+                             1,
+                             &kept_count,
+                             NULL,
+                             slot->block->memory,
+                             context->device->memory,
+                             context->device->index};
+        tn_hold(context, slot->block);
+        slot->block = NULL;
+        TN_CHECK(grow_slot(context, slot, 2 * bytes, error));
+        TN_CHECK(tn_copy(context, &kept, slot->block->memory, kept.memory, error));
+    }
+    TN_CHECK(grow_slot(context, slot, bytes, error));
+    context->buffers.items[step->result] = slot->block->memory;
+    return TENON_OK;
+}
+
 tenon_status tn_place_inputs(tenon_context *context, tenon_error *error)
 {
     const tn_plan *plan = context->variant->plan;
@@ -157,7 +187,7 @@ static tenon_status run_on_host(tenon_context *context, const tn_step *step, ten
         locate(context, &step->operands[i], &located[i]);
         operands[i] = located[i].tensor;
         operands[i].memory = TENON_MEMORY_HOST;
-        if (!remote)
+        if (!remote && (uintptr_t)operands[i].data % tenon_dtype_size(operands[i].dtype) == 0)
             continue;
         TN_CHECK(
             tn_borrow(context, TENON_MEMORY_HOST, tn_tensor_bytes(&operands[i]), &operands[i].data, error));
@@ -171,7 +201,13 @@ static tenon_status run_on_host(tenon_context *context, const tn_step *step, ten
     tenon_tensor result = {"", step->node->dtype, step->node->rank, shape, NULL, destination};
     if (remote)
         TN_CHECK(tn_borrow(context, TENON_MEMORY_HOST, tn_tensor_bytes(&result), &result.data, error));
-    step->node->attributes.host.function(operands, step->operand_count, &result);
+    tn_arena arena = {0};
+    tenon_status status = tn_call_host(
+        step->node, &(tn_host_call){&arena, NULL, operands, step->operand_count, &result}, error);
+    if (status == TENON_OK && step->node->attributes.host.gives_strings)
+        status = tn_hold_strings(context, &result, error);
+    tn_arena_free(&arena);
+    TN_CHECK(status);
     return remote ? tn_copy(context, &result, destination, context->device->memory, error) : TENON_OK;
 }
 
@@ -184,10 +220,11 @@ static tenon_status run_if(tenon_context *context, const tn_step *step, tenon_er
 
 static tenon_status run_loop(tenon_context *context, const tn_step *step, tenon_error *error)
 {
-    int64_t trips = tn_size_value(&context->bindings, step->node->sizes[0]);
-    for (int64_t trip = 0; trip < trips; trip++) {
-        tn_bind(&context->bindings, step->node->sizes[1], trip);
+    const tn_size *sizes = step->node->sizes;
+    for (int64_t trip = 0; trip < tn_size_value(&context->bindings, sizes[0]); trip++) {
+        tn_bind(&context->bindings, sizes[1], trip);
         TN_CHECK(run_steps(context, &step->blocks[0], error));
+        tn_rebind(&context->bindings, sizes + 2, step->node->size_count / 2 - 1);
     }
     return TENON_OK;
 }
@@ -219,6 +256,7 @@ static tenon_status run_step(tenon_context *context, const tn_step *step, tenon_
         TN_CHECK(place_buffer(context, step->placed.items[i], error));
     switch (step->kind) {
     case TN_STEP_EFFECT: return run_effect(context, step, error);
+    case TN_STEP_RESIZE: return resize(context, step, error);
     case TN_STEP_IF: return run_if(context, step, error);
     case TN_STEP_LOOP: return run_loop(context, step, error);
     default: return compute(context, step, error);
@@ -240,8 +278,9 @@ static tenon_status receive_result(void *closure, int index, const tn_array *res
     if (index >= context->pending_count || !context->pending.items[index].wanted)
         return TENON_OK;
     TN_CHECK(tn_place_output(context, index, context->variant->graph->body.results.items[index], error));
-    tn_array_write(result, context->pending.items[index].made.data);
-    return TENON_OK;
+    const tenon_tensor *made = &context->pending.items[index].made;
+    tn_array_write(result, made->data);
+    return made->dtype == TENON_STRING ? tn_hold_strings(context, made, error) : TENON_OK;
 }
 
 /* It cannot leave off, so each backward call evaluates the whole graph. */

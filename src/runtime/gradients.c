@@ -205,6 +205,11 @@ tenon_status tenon_forward(tenon_context *context, const tenon_tensor *inputs, s
 {
     if (!context || (input_count && !inputs) || (output_count && !outputs) || !of || !by)
         return tn_null_argument(error, __func__);
+    if (context->program->model->has_parts)
+        return tn_error(
+            error, TENON_UNSUPPORTED,
+            "the model has a container or an optional among its inputs or outputs, and a run with "
+            "gradients takes only tensors there; export it with tensors");
     names seeded = names_until_null(of), variables = names_until_null(by);
     TN_CHECK(tn_begin_run(context, inputs, input_count, seeded.count, output_count + variables.count, error));
     tenon_status status = start(context, outputs, output_count, seeded, variables, true, error);

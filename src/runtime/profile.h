@@ -11,7 +11,11 @@ double tn_step_operations(const tn_step *step, tn_bindings *bindings);
 
 /* ---- step_nodes.c ---- */
 
-/* For each step by id, an event with its number, its kind and its ONNX nodes. It raises in `arena`. */
+typedef TN_LIST(const tn_origin *) tn_origins;
+
+/* For each step by id: the ONNX nodes that it computes, in order; and an event with its number, its kind and
+ * those nodes. They raise in `arena`. */
+const tn_origins *tn_find_step_origins(tn_arena *arena, const tn_variant *variant);
 const tenon_event *tn_describe_steps(tn_arena *arena, const tn_variant *variant);
 
 #endif

@@ -1,6 +1,5 @@
 #include "runtime/program.h"
 
-#include "onnx/import.h"
 #include "runtime/options.h"
 
 #define STATE_PREFIX "state:"
@@ -46,10 +45,18 @@ static tenon_status add_state(tenon_program *program, const char *input_name, co
     const tn_onnx_graph *graph = &program->model->graph;
     const tn_onnx_value *input = tn_map_get_name(&program->input_names, input_name);
     const tn_onnx_value *output = tn_map_get_name(&program->output_names, output_name);
-    if (!input)
-        return tn_unknown_name("input", input_name, graph->inputs, graph->input_count, error);
-    if (!output)
-        return tn_unknown_name("output", output_name, graph->outputs, graph->output_count, error);
+    if (!input || input->part)
+        return tn_unknown_name("input", input_name, graph->inputs,
+                               graph->input_count - program->model->hidden_input_count, error);
+    if (!output || output->part)
+        return tn_unknown_name("output", output_name, graph->outputs,
+                               graph->output_count - program->model->hidden_output_count, error);
+    if (tn_has_parts(input) || tn_has_parts(output))
+        return tn_error(
+            error, TENON_UNSUPPORTED,
+            "input \"%.200s\" or output \"%.200s\" is not a tensor, which a state must be; feed it in "
+            "each run",
+            input_name, output_name);
     if (input->info.dtype && output->info.dtype && input->info.dtype != output->info.dtype)
         return tn_error(
             error, TENON_INVALID_ARGUMENT,
@@ -71,7 +78,7 @@ static tenon_status read_options(tenon_program *program, const tenon_option *opt
     enum { STRICT, DISABLE, PRECISION, RECOMPUTE, STATE, OPTION_COUNT };
     const char *values[OPTION_COUNT];
     TN_CHECK(tn_read_options(
-        options, (const char *[]){"strict", "disable", "precision", "recompute", STATE_PREFIX "INPUT"},
+        options, (const char *[]){"strict", "disable", "precision", "recompute", (STATE_PREFIX "INPUT")},
         OPTION_COUNT, values, error));
     program->strict = values[STRICT] && strcmp(values[STRICT], "true") == 0;
     if (values[STRICT] && !program->strict && strcmp(values[STRICT], "false") != 0)
@@ -103,14 +110,9 @@ static void index_names(void *argument)
                         &graph->outputs[i]);
 }
 
-tenon_status tenon_compile(tenon_model *model, tenon_device *device, const tenon_option *options,
-                           tenon_program **out_program, tenon_error *error)
+tenon_status tn_create_program(tenon_model *model, tenon_device *device, const tenon_option *options,
+                               tenon_program **out_program, tenon_error *error)
 {
-    if (out_program)
-        *out_program = NULL;
-    if (!model || !device || !out_program)
-        return tn_null_argument(error, __func__);
-    TN_CHECK(tn_check_support(model, error));
     tenon_program *program = tn_allocate_zeroed(sizeof *program);
     if (!program)
         return tn_out_of_memory(error);
@@ -127,6 +129,17 @@ tenon_status tenon_compile(tenon_model *model, tenon_device *device, const tenon
     else
         tenon_program_free(program);
     return status;
+}
+
+tenon_status tenon_compile(tenon_model *model, tenon_device *device, const tenon_option *options,
+                           tenon_program **out_program, tenon_error *error)
+{
+    if (out_program)
+        *out_program = NULL;
+    if (!model || !device || !out_program)
+        return tn_null_argument(error, __func__);
+    TN_CHECK(tn_check_support(model, error));
+    return tn_create_program(model, device, options, out_program, error);
 }
 
 tenon_program *tn_program_retain(tenon_program *program)

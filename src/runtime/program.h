@@ -3,7 +3,7 @@
 #define TN_RUNTIME_PROGRAM_H
 
 #include "device/weights.h"
-#include "onnx/model.h"
+#include "onnx/import.h"
 #include "passes/passes.h"
 
 enum { TN_PASS_SIMPLIFY = 1, TN_PASS_RECOGNISE = 2, TN_PASS_FUSE = 4, TN_PASS_GRAPHS = 8 };
@@ -47,6 +47,7 @@ typedef struct tn_variant {
     tn_expected_input *inputs;
     const int *outputs;
     int output_count;
+    const tn_dtype *output_dtypes; /* a result has their codes, if they are coded */
     tn_gradient_request gradients;
     bool evaluates;
     int *gradient_results; /* by variable: its place among the results, after the outputs; or -1 */
@@ -84,6 +85,10 @@ struct tenon_program {
     atomic_uint context_count; /* ever made, so that each has random numbers of its own */
 };
 
+/* tenon_compile(), refusing no operator. */
+tenon_status tn_create_program(tenon_model *model, tenon_device *device, const tenon_option *options,
+                               tenon_program **out_program, tenon_error *error);
+
 tenon_program *tn_program_retain(tenon_program *program);
 
 /* Check the caller's tensors against the model's declarations, and fill in the request. An input that it
@@ -92,6 +97,11 @@ tenon_status tn_match_inputs(const tenon_program *program, const tenon_tensor *i
                              tn_request *request, tenon_error *error);
 tenon_status tn_match_outputs(const tenon_program *program, const tenon_tensor *outputs, size_t count,
                               tn_request *request, tenon_error *error);
+
+tenon_status tn_check_input(const tenon_value_info *declared, const tenon_tensor *input, tenon_error *error);
+
+/* Asks for every output that is not a state's. */
+void tn_request_all_outputs(const tenon_program *program, tn_request *request);
 
 /* Check what every tensor must be; and one that says where a result goes, and may have no memory yet. */
 tenon_status tn_check_tensor(const tn_device *device, const char *role, const tenon_tensor *tensor,
@@ -107,6 +117,26 @@ tenon_status tn_unknown_name(const char *role, const char *name, const tn_onnx_v
 tenon_status tn_compile_variant(tenon_program *program, const tn_request *request, tn_variant **out_variant,
                                 tenon_error *error);
 void tn_variant_free(tn_variant *variant);
+
+/* A compilation that only a report sees. It stops before any kernel is compiled or any weight is placed, and
+ * an input that is missing from the request is taken as unknown. */
+typedef struct tn_study {
+    void (*watch)(tn_builder *b, tn_operation *op, void *closure); /* see tn_import_job */
+    void (*note_requirement)(void *closure, tn_comparison comparison, tn_size left, tn_size right,
+                             const char *demand);          /* see tn_builder */
+    bool (*finish_lowering)(tn_builder *b, void *closure); /* says whether to go on */
+    void *closure;
+    tn_variant *variant; /* is set at once, and filled in as the compilation goes */
+} tn_study;
+
+/* Raises in `arena`. */
+void tn_study_variant(tn_arena *arena, tenon_program *program, const tn_request *request, tn_study *study);
+
+/* Words what a host step means on a GPU. Returns TENON_UNSUPPORTED if the program is strict. */
+tenon_status tn_judge_host_step(const tenon_program *program, const tn_step *step, tenon_error *message);
+
+/* A device that has a name and a target, and nothing else: see device.c. */
+tenon_status tn_describe_device(const char *name, tenon_device **out_device, tenon_error *error);
 
 /* Compiles as far as `stage`, and returns its text, which the caller frees. */
 tenon_status tn_show_stage(tenon_program *program, const tn_request *request, const char *stage,

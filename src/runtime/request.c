@@ -50,11 +50,13 @@ static tenon_status check_layout(const char *role, const tenon_tensor *tensor, t
     if (tensor->rank < 0 || tensor->rank > TN_MAX_RANK)
         fault = "a rank that is negative or above 16";
     else if (!tenon_dtype_size(tensor->dtype))
-        fault = "a type that Tenon does not compute with";
+        fault = "a type that Tenon lacks";
     else if ((tensor->rank && !tensor->shape) || tn_element_count(tensor->rank, tensor->shape) < 0)
         fault = "a shape that is missing, negative or too large";
     else if (!tensor->data && tn_tensor_bytes(tensor))
         fault = "no data";
+    else if (tensor->memory != TENON_MEMORY_HOST && tensor->dtype == TENON_STRING)
+        fault = "strings that are not on the host";
     else if (tensor->memory != TENON_MEMORY_HOST && (uintptr_t)tensor->data % tenon_dtype_size(tensor->dtype))
         fault = "elements that are not aligned to their size";
     return fault ? tn_error(error, TENON_INVALID_ARGUMENT, "%s \"%.200s\" has %s", role, tensor->name, fault)
@@ -81,8 +83,7 @@ tenon_status tn_check_destination(const tn_device *device, const char *role, con
                     tensor->name);
 }
 
-static tenon_status check_input(const tenon_value_info *declared, const tenon_tensor *input,
-                                tenon_error *error)
+tenon_status tn_check_input(const tenon_value_info *declared, const tenon_tensor *input, tenon_error *error)
 {
     if (declared->dtype != TENON_UNDEFINED && input->dtype != declared->dtype)
         return tn_error(error, TENON_INVALID_ARGUMENT,
@@ -131,7 +132,7 @@ static tenon_status check_states(const tenon_program *program, const tenon_tenso
                 "with a length of 0 if it is an empty cache",
                 declared->info.name);
         if (value && !is_among(value, inputs, count) &&
-            check_input(&declared->info, value, error) != TENON_OK) {
+            tn_check_input(&declared->info, value, error) != TENON_OK) {
             tn_error_prepend(error, "output \"%.200s\" does not fit the input that it is paired with: ",
                              graph->outputs[pair->output].info.name);
             return TENON_INVALID_ARGUMENT;
@@ -154,16 +155,17 @@ tenon_status tn_match_inputs(const tenon_program *program, const tenon_tensor *i
             return tn_error(error, TENON_INVALID_ARGUMENT, "input \"%.200s\" is given twice; give it once",
                             name);
         TN_CHECK(check_memory(program->device, "input", &inputs[i], true, error));
-        TN_CHECK(check_input(&declared->info, &inputs[i], error));
+        TN_CHECK(tn_check_input(&declared->info, &inputs[i], error));
         request->inputs[declared - graph->inputs] = &inputs[i];
     }
     TN_CHECK(check_states(program, inputs, count, request, error));
     for (int i = 0; i < graph->input_count; i++) {
         const tenon_value_info *declared = &graph->inputs[i].info;
-        if (request->inputs[i] || graph->inputs[i].initializer)
+        if (request->inputs[i] || graph->inputs[i].initializer || declared->may_be_absent)
             continue;
-        tn_error(error, TENON_INVALID_ARGUMENT, "input \"%.200s\" is missing; feed it a tensor of %s",
-                 declared->name, tenon_dtype_name(declared->dtype));
+        tn_error(error, TENON_INVALID_ARGUMENT, "input \"%.200s\" is missing; feed it a %s of %s",
+                 declared->name, declared->container ? tenon_dtype_name(declared->container) : "tensor",
+                 tenon_dtype_name(declared->dtype));
         if (declared->rank >= 0)
             append_declared_shape(error, declared);
         return TENON_INVALID_ARGUMENT;
@@ -182,9 +184,20 @@ tenon_status tn_match_outputs(const tenon_program *program, const tenon_tensor *
             output->name ? tn_map_get_name(&program->output_names, output->name) : NULL;
         if (!declared)
             return tn_unknown_name("output", output->name ? output->name : "", graph->outputs,
-                                   graph->output_count, error);
+                                   graph->output_count - program->model->hidden_output_count, error);
         request->outputs[i] = (int)(declared - graph->outputs);
         TN_CHECK(tn_check_destination(program->device, "output", output, error));
     }
     return TENON_OK;
+}
+
+void tn_request_all_outputs(const tenon_program *program, tn_request *request)
+{
+    for (int output = 0; output < program->model->graph.output_count; output++) {
+        bool is_state = false;
+        for (int i = 0; i < program->state_count; i++)
+            is_state |= program->states[i].output == output;
+        if (!is_state)
+            request->outputs[request->output_count++] = output;
+    }
 }

@@ -88,23 +88,17 @@ static int compare_nodes(const void *left, const void *right)
            (*(onnx_node *const *)right)->primitives.items[0]->id;
 }
 
-static tenon_event describe_step(tn_arena *arena, const tn_step *step, onnx_nodes *list)
+static tn_origins in_order(tn_arena *arena, onnx_nodes *list)
 {
     if (list->count)
         qsort(list->items, (size_t)list->count, sizeof(onnx_node *), compare_nodes);
-    const char **names = TN_NEW(arena, const char *, list->count);
-    const char **types = TN_NEW(arena, const char *, list->count);
-    for (int i = 0; i < list->count; i++) {
-        names[i] = list->items[i]->origin->name;
-        types[i] = list->items[i]->origin->op_type;
-    }
-    const char *kind = step->kind == TN_STEP_KERNEL ? "kernel"
-                       : step->kind == TN_STEP_HOST ? "host"
-                                                    : tn_primitive_name(step->node);
-    return (tenon_event){step->id, kind, (size_t)list->count, names, types};
+    tn_origins origins = {0};
+    for (int i = 0; i < list->count; i++)
+        TN_PUSH(arena, &origins, list->items[i]->origin);
+    return origins;
 }
 
-const tenon_event *tn_describe_steps(tn_arena *arena, const tn_variant *variant)
+const tn_origins *tn_find_step_origins(tn_arena *arena, const tn_variant *variant)
 {
     attribution job = {arena};
     study_graph(&job, variant->lowered);
@@ -119,10 +113,28 @@ const tenon_event *tn_describe_steps(tn_arena *arena, const tn_variant *variant)
         add_kernel(&job, step, step->kernel, &lists[id]);
         add_kernel(&job, step, step->bias, &lists[id]);
     }
-    tenon_event *events = TN_NEW(arena, tenon_event, steps->count);
+    tn_origins *origins = TN_NEW(arena, tn_origins, steps->count);
     for (int id = 0; id < steps->count; id++) {
         add_vanished_nodes(&job, steps->items[id], &lists[id]);
-        events[id] = describe_step(arena, steps->items[id], &lists[id]);
+        origins[id] = in_order(arena, &lists[id]);
+    }
+    return origins;
+}
+
+const tenon_event *tn_describe_steps(tn_arena *arena, const tn_variant *variant)
+{
+    const tn_origins *origins = tn_find_step_origins(arena, variant);
+    const tn_steps *steps = &variant->plan->all_steps;
+    tenon_event *events = TN_NEW(arena, tenon_event, steps->count);
+    for (int id = 0; id < steps->count; id++) {
+        const char **names = TN_NEW(arena, const char *, origins[id].count);
+        const char **types = TN_NEW(arena, const char *, origins[id].count);
+        for (int i = 0; i < origins[id].count; i++) {
+            names[i] = origins[id].items[i]->name;
+            types[i] = origins[id].items[i]->op_type;
+        }
+        events[id] =
+            (tenon_event){id, tn_step_name(steps->items[id]), (size_t)origins[id].count, names, types};
     }
     return events;
 }

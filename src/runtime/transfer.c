@@ -24,6 +24,14 @@ tenon_status tn_borrow(tenon_context *context, tenon_memory memory, size_t bytes
     return TENON_OK;
 }
 
+tenon_status tn_hold_strings(tenon_context *context, const tenon_tensor *strings, tenon_error *error)
+{
+    void *text;
+    TN_CHECK(tn_borrow(context, TENON_MEMORY_HOST, tn_text_bytes(strings), &text, error));
+    tn_move_strings(strings, text);
+    return TENON_OK;
+}
+
 tenon_status tn_wait(tenon_context *context, tenon_error *error)
 {
     tn_fault fault = {0};
@@ -125,8 +133,13 @@ tenon_status tn_place_output(tenon_context *context, int index, tn_value value, 
     tn_size_values(&context->bindings, value->dims, value->rank, pending->shape);
     if (tn_element_count(value->rank, pending->shape) < 0)
         return tn_size_error(error, value->origin);
-    pending->made = (tenon_tensor){wanted->name, value->dtype, value->rank,    pending->shape,
+    tn_dtype dtype =
+        index < context->variant->output_count ? context->variant->output_dtypes[index] : value->dtype;
+    pending->made = (tenon_tensor){wanted->name, dtype,        value->rank,    pending->shape,
                                    NULL,         wanted->data, device->memory, device->index};
+    if (dtype == TENON_STRING && wanted->data)
+        return tn_error(error, TENON_INVALID_ARGUMENT,
+                        "output \"%.200s\" holds strings; let Tenon allocate it", wanted->name);
     if (wanted->data)
         TN_CHECK(check_supplied_output(wanted, &pending->made, error));
     if (!wanted->data || !is_usable_in_place(device, wanted) || spoils_an_input(context, index, wanted)) {
@@ -157,7 +170,7 @@ static tenon_status collect_output(tenon_context *context, int index, tenon_erro
     }
     pending->result = pending->made;
     pending->result.name = wanted->name;
-    if (wanted->memory != pending->made.memory) {
+    if ((pending->made.dtype == TENON_STRING ? TENON_MEMORY_HOST : wanted->memory) != pending->made.memory) {
         tn_hold(context, pending->block);
         pending->block = NULL;
         TN_CHECK(tn_pool_take(&context->device->host_pool, tn_tensor_bytes(&pending->made), &pending->block,
@@ -168,6 +181,13 @@ static tenon_status collect_output(tenon_context *context, int index, tenon_erro
         pending->result.device_index = 0;
     }
     return TENON_OK;
+}
+
+/* Strings point into the inputs, the model and the run, so an output gets its own. */
+static tenon_status adopt_strings(tenon_tensor *result, tenon_error *error)
+{
+    result->data = tn_copy_elements(result);
+    return result->data ? tn_tensor_adopt(result, tn_free, result->data, error) : tn_out_of_memory(error);
 }
 
 tenon_status tn_collect_outputs(tenon_context *context, tenon_error *error)
@@ -182,6 +202,10 @@ tenon_status tn_collect_outputs(tenon_context *context, tenon_error *error)
         tn_pending_output *pending = &context->pending.items[i];
         if (!pending->wanted || pending->wanted->data)
             continue;
+        if (pending->result.dtype == TENON_STRING) {
+            TN_CHECK(adopt_strings(&pending->result, error));
+            continue;
+        }
         tn_block *block = pending->block;
         pending->block = NULL;
         tn_device_retain(context->device);

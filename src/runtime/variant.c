@@ -1,7 +1,6 @@
 /* Compiling one variant: the model, and one run's sizes as examples, through every pass. */
 #include "base/tensor.h"
 #include "ir/random.h"
-#include "onnx/import.h"
 #include "passes/passes.h"
 #include "runtime/program.h"
 
@@ -15,6 +14,7 @@ typedef struct compilation {
     tn_builder *builder;
     const char *stage; /* where to stop and print, or NULL */
     tn_text text;
+    tn_study *study; /* or NULL */
 } compilation;
 
 static const void *guard_input(void *closure, tn_value input)
@@ -58,6 +58,9 @@ static void lower(void *argument)
     tn_map named_sizes = {0};
     for (int i = 0; i < model->graph.input_count; i++) {
         const tenon_tensor *given = c->request->inputs[i];
+        const tn_onnx_value *declared = &model->graph.inputs[i];
+        if (!given && c->study && !declared->initializer && !declared->info.may_be_absent)
+            inputs[i] = tn_bundle(c->builder, TN_UNKNOWN, TENON_UNDEFINED, NULL, 0);
         if (!given)
             continue;
         c->variant->inputs[i] =
@@ -65,7 +68,8 @@ static void lower(void *argument)
         tn_shape shape = {.rank = given->rank};
         for (int axis = 0; axis < shape.rank; axis++)
             shape.dims[axis] = size_of_axis(c, &named_sizes, i, axis);
-        inputs[i] = tn_graph_input(c->builder, i, given->dtype, &shape);
+        tn_value codes = tn_graph_input(c->builder, i, tn_code_dtype(given->dtype), &shape);
+        inputs[i] = tn_coded(c->builder, given->dtype, codes);
     }
     const tn_request *request = c->request;
     int count = request->output_count + request->gradients.seeded_count,
@@ -73,7 +77,26 @@ static void lower(void *argument)
     for (int i = 0; i < count; i++)
         outputs[i] = i < request->output_count ? request->outputs[i]
                                                : request->gradients.indices[i - request->output_count];
-    tn_import(c->builder, model, inputs, outputs, count);
+    tn_import_job job = {model, inputs, outputs, count};
+    if (c->study) {
+        job.watch = c->study->watch;
+        job.closure = c->study->closure;
+    }
+    tn_import(c->builder, &job);
+    c->variant->output_dtypes = job.output_dtypes;
+    for (int i = request->output_count - c->program->state_count; i < request->output_count; i++) {
+        if (job.output_dtypes[i] == TENON_STRING)
+            tn_fail(c->builder, TENON_UNSUPPORTED,
+                    "output \"%.200s\" holds strings, which cannot be a state; feed it back yourself",
+                    model->graph.outputs[outputs[i]].info.name);
+    }
+}
+
+static void pass_on_requirement(void *closure, tn_comparison comparison, tn_size left, tn_size right,
+                                const char *demand)
+{
+    const tn_study *study = ((compilation *)closure)->study;
+    study->note_requirement(study->closure, comparison, left, right, demand);
 }
 
 /* Sizes of 0 and 1 are constants by the time that they clash, so the error also shows where they came from.
@@ -98,6 +121,7 @@ static const tn_graph *lower_model(compilation *c)
 {
     c->builder = tn_builder_create(c->arena, c->variant->sizes);
     c->builder->guard_input = guard_input;
+    c->builder->note_requirement = c->study ? pass_on_requirement : NULL;
     c->builder->closure = c;
     c->builder->evaluates = c->variant->evaluates;
     c->builder->random_key = c->variant->random_key =
@@ -125,20 +149,25 @@ static bool finish_pass(compilation *c, const char *pass, const tn_graph *graph)
     return !stops_at(c, pass);
 }
 
+tenon_status tn_judge_host_step(const tenon_program *program, const tn_step *step, tenon_error *message)
+{
+    tn_error(message, TENON_UNSUPPORTED, "it has no GPU kernel, so its tensors %s",
+             program->strict
+                 ? "would go to the host, which \"strict\" forbids; drop that option, or export "
+                   "the model without this operator"
+                 : "are copied to the host and back at every run; run the model on the CPU, or do "
+                   "this work outside it");
+    tn_error_at(message, step->node->origin);
+    return program->strict ? TENON_UNSUPPORTED : TENON_OK;
+}
+
 static void check_host_work(compilation *c, const tn_plan *plan)
 {
     for (int i = 0; c->program->device->memory != TENON_MEMORY_HOST && i < plan->all_steps.count; i++) {
-        const tn_step *step = plan->all_steps.items[i];
-        if (step->kind != TN_STEP_HOST)
+        if (plan->all_steps.items[i]->kind != TN_STEP_HOST)
             continue;
         tenon_error error;
-        tn_error(&error, TENON_UNSUPPORTED, "it has no GPU kernel, so its tensors %s",
-                 c->program->strict
-                     ? "would go to the host, which \"strict\" forbids; drop that option, or export "
-                       "the model without this operator"
-                     : "are copied to the host and back at every run");
-        tn_error_at(&error, step->node->origin);
-        if (c->program->strict)
+        if (tn_judge_host_step(c->program, plan->all_steps.items[i], &error) != TENON_OK)
             tn_raise_error(c->arena, &error);
         c->variant->warning = tn_format(c->arena, "%s", error.message);
         return;
@@ -154,7 +183,9 @@ static void plan(compilation *c)
     plan->allows_tf32 = c->program->allows_tf32;
     tn_plan_memory(plan);
     tn_find_stages(plan, c->program->model->graph.input_count);
-    if (stops_at(c, "plan")) {
+    if (c->study) {
+        c->variant->plan = plan;
+    } else if (stops_at(c, "plan")) {
         tn_print_plan(&c->text, plan);
     } else if (stops_at(c, "kernels")) {
         device->methods->print_kernels(device, plan, &c->text);
@@ -217,6 +248,8 @@ static void compile(void *argument)
     compilation *c = argument;
     const tn_target *target = c->program->device->target;
     tn_variant *variant = c->variant = TN_NEW(c->arena, tn_variant, 1);
+    if (c->study)
+        c->study->variant = variant;
     variant->arena = c->arena;
     variant->sizes = tn_sizes_create(c->arena);
     variant->inputs = TN_NEW(c->arena, tn_expected_input, c->program->model->graph.input_count);
@@ -236,7 +269,8 @@ static void compile(void *argument)
     bool simplify = !(c->program->disabled_passes & TN_PASS_SIMPLIFY);
     bool recognise = !(c->program->disabled_passes & TN_PASS_RECOGNISE);
     variant->lowered = lower_model(c);
-    if (!finish_pass(c, "lower", variant->lowered))
+    if ((c->study && !c->study->finish_lowering(c->builder, c->study->closure)) ||
+        !finish_pass(c, "lower", variant->lowered))
         return;
     if (!target)
         finish_pass(c, "differentiate", differentiate(c, false));
@@ -271,6 +305,11 @@ tenon_status tn_compile_variant(tenon_program *program, const tn_request *reques
     else
         free_arena(c.arena);
     return status;
+}
+
+void tn_study_variant(tn_arena *arena, tenon_program *program, const tn_request *request, tn_study *study)
+{
+    compile(&(compilation){program, request, arena, .study = study});
 }
 
 tenon_status tn_show_stage(tenon_program *program, const tn_request *request, const char *stage,

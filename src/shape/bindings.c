@@ -44,6 +44,18 @@ void tn_bind(tn_bindings *bindings, tn_size symbol, int64_t value)
     bindings->clock++;
 }
 
+void tn_rebind(tn_bindings *bindings, const tn_size *pairs, int pair_count)
+{
+    /* A symbol has no other use for `computed_at`, so its next value waits there. */
+    for (const tn_size *pair = pairs; pair < pairs + (ptrdiff_t)2 * pair_count; pair += 2)
+        bindings->table[pair[0]->id].computed_at = (uint64_t)tn_size_value(bindings, pair[1]);
+    for (const tn_size *pair = pairs; pair < pairs + (ptrdiff_t)2 * pair_count; pair += 2) {
+        tn_binding *binding = &bindings->table[pair[0]->id];
+        tn_bind(bindings, pair[0], (int64_t)binding->computed_at);
+        binding->computed_at = 0;
+    }
+}
+
 static int64_t bound_value(void *bindings, tn_size size)
 {
     return tn_size_value(bindings, size);

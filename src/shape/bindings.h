@@ -22,6 +22,9 @@ typedef struct tn_bindings {
 
 void tn_bind(tn_bindings *bindings, tn_size symbol, int64_t value);
 
+/* Binds the first of each pair of sizes, a symbol, to what the second was before any of them changed. */
+void tn_rebind(tn_bindings *bindings, const tn_size *pairs, int pair_count);
+
 int64_t tn_size_compute(tn_bindings *bindings, tn_size size);
 
 static inline int64_t tn_size_value(tn_bindings *bindings, tn_size size)

@@ -226,6 +226,16 @@ tn_size tn_size_input_symbol(tn_sizes *sizes, const char *name, int64_t low, int
     return symbol;
 }
 
+void tn_size_change_example(tn_sizes *sizes, tn_size symbol, int64_t example)
+{
+    sizes->all.items[symbol->id]->example = example;
+    for (int id = symbol->id + 1; id < sizes->all.count; id++) {
+        expression *size = sizes->all.items[id];
+        if (size->kind != TN_SIZE_SYMBOL)
+            size->example = tn_size_combine(sizes, size, example_of, NULL);
+    }
+}
+
 tn_size tn_size_data_symbol(tn_sizes *sizes, const char *name, int64_t low, int64_t high)
 {
     tn_size symbol = tn_size_input_symbol(sizes, name, low, high, 0);

@@ -80,6 +80,9 @@ tn_size tn_size_constant(tn_sizes *sizes, int64_t value);
 tn_size tn_size_input_symbol(tn_sizes *sizes, const char *name, int64_t low, int64_t high, int64_t example);
 tn_size tn_size_data_symbol(tn_sizes *sizes, const char *name, int64_t low, int64_t high);
 
+/* Gives a symbol another example, and with it every size that is made of it. Guards may then not hold. */
+void tn_size_change_example(tn_sizes *sizes, tn_size symbol, int64_t example);
+
 tn_size tn_size_add(tn_sizes *sizes, tn_size a, tn_size b);
 tn_size tn_size_subtract(tn_sizes *sizes, tn_size a, tn_size b);
 tn_size tn_size_multiply(tn_sizes *sizes, tn_size a, tn_size b);

@@ -7,7 +7,7 @@ typedef TN_LIST(tn_onnx_node) node_list;
 
 static tn_onnx_value undeclared(const char *name)
 {
-    return (tn_onnx_value){{name, TENON_UNDEFINED, -1}, "tensor"};
+    return (tn_onnx_value){{name, TENON_UNDEFINED, -1}};
 }
 
 static const tn_onnx_value *find_value(const tn_onnx_value *values, int count, const char *name)
@@ -23,6 +23,11 @@ void tn_read_interface(tenon_trainer *trainer)
 {
     const tn_onnx_graph *graph = &trainer->model->graph;
     const tn_settings *s = &trainer->settings;
+    if (trainer->model->has_parts)
+        tn_raise(&trainer->arena, TENON_UNSUPPORTED,
+                 "the model has a container or an optional among its inputs or outputs, and the trainer "
+                 "takes only "
+                 "tensors there; export it with tensors");
     const char *name = s->loss ? s->loss : graph->output_count == 1 ? graph->outputs[0].info.name : "loss";
     if (!find_value(graph->outputs, graph->output_count, name)) {
         tenon_error error;

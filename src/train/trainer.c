@@ -150,7 +150,7 @@ tenon_status tenon_trainer_read_weight(tenon_trainer *trainer, const char *name,
     const tn_onnx_tensor *weight = graph->initializers, *end = weight + graph->initializer_count;
     while (weight < end && strcmp(weight->name, name) != 0)
         weight++;
-    if (weight == end || tn_is_checkpoint_name(name) || !tenon_dtype_size(weight->dtype))
+    if (weight == end || tn_is_checkpoint_name(name) || !tn_is_computed(weight->dtype))
         return tn_error(error, TENON_INVALID_ARGUMENT,
                         "the model has no weight \"%.200s\" of a type that Tenon computes with", name);
     const tn_variable *variable = tn_map_get_name(&trainer->variables_by_name, name);

@@ -33,8 +33,6 @@ bool tn_cpu_run_kernel(tn_cpu_stream *stream, const tn_cpu_kernel *kernel, const
 
 typedef struct tn_cpu_heavy_step tn_cpu_heavy_step;
 
-extern const tn_target tn_cpu_target;
-
 tn_cpu_heavy_step *tn_cpu_prepare_heavy(const tn_cpu *cpu, const tn_plan *plan, const tn_step *step,
                                         tn_weights *weights);
 bool tn_cpu_run_heavy(tn_cpu_stream *stream, const tn_step *step, const tn_frame *frame);

@@ -4,8 +4,6 @@
 
 #include "device/gpu/loops.h"
 
-extern const tn_target tn_gpu_target;
-
 /* A matmul's result, in cuBLASLt's terms. */
 typedef struct tn_gpu_matmul {
     tn_dtype result_dtype;

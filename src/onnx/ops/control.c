@@ -1,4 +1,4 @@
-/* Operators whose attributes are graphs. Each graph is lowered once, into a region. */
+/* Control flow. A graph that is an attribute is lowered into a region, and is never unrolled. */
 #include "onnx/ops/ops.h"
 
 static const tn_onnx_graph *subgraph(tn_builder *b, const tn_operation *op, const char *name, int input_count)
@@ -35,6 +35,68 @@ static void lower_if(tn_builder *b, const tn_operation *op)
     branches choice = {op, subgraph(b, op, "then_branch", 0), subgraph(b, op, "else_branch", 0)};
     tn_value *results = TN_NEW(b->arena, tn_value, op->output_count);
     tn_if(b, condition, build_branch, &choice, op->output_count, results);
+    set_outputs(op, results);
+}
+
+/* ---- Loop. Its body takes the trip's number and the condition first, and gives the condition first. ---- */
+
+typedef struct repetition {
+    const tn_operation *op;
+    const tn_onnx_graph *body;
+    int carried_count;
+} repetition;
+
+static tn_value checked_condition(tn_builder *b, tn_value condition)
+{
+    if (tn_check_plain(b, condition, "the condition")->dtype != TN_BOOL)
+        tn_fail(b, TENON_INVALID_MODEL, "the condition must be bool, not %s", tn_describe(b, condition));
+    return tn_checked_scalar(b, condition, "the condition");
+}
+
+/* Some exporters declare a scalar as a vector of one, and index it. */
+static tn_value as_declared(tn_builder *b, tn_value scalar, const tn_onnx_value *declared)
+{
+    return declared->info.rank == 1 ? tn_unsqueeze(b, scalar, TN_AXIS(0)) : scalar;
+}
+
+static void build_trip(tn_builder *b, void *closure, tn_size trip, const tn_value *carried, tn_value *results)
+{
+    const repetition *loop = closure;
+    tn_value *inputs = TN_NEW(b->arena, tn_value, loop->body->input_count);
+    tn_value *outputs = TN_NEW(b->arena, tn_value, loop->body->output_count);
+    inputs[0] = as_declared(b, tn_size_scalar(b, trip), &loop->body->inputs[0]);
+    inputs[1] = as_declared(b, tn_integer(b, TN_BOOL, 1), &loop->body->inputs[1]);
+    for (int i = 0; i < loop->carried_count; i++)
+        inputs[2 + i] = carried[i];
+    tn_lower_subgraph(b, loop->op, loop->body, inputs, outputs);
+    for (int i = 1; i < loop->body->output_count; i++)
+        *results++ = outputs[i];
+    *results = checked_condition(b, outputs[0]);
+}
+
+static void lower_loop(tn_builder *b, const tn_operation *op)
+{
+    repetition loop = {op, tn_required_attribute(b, op, "body", TN_ATTRIBUTE_GRAPH)->graph,
+                       (int)tn_max(op->input_count - 2, 0)};
+    int result_count = loop.body->output_count - 1;
+    if (loop.body->input_count != loop.carried_count + 2 ||
+        result_count < tn_max(loop.carried_count, op->output_count))
+        tn_fail(b, TENON_INVALID_MODEL, "body has %d inputs and %d outputs, but the node needs %d and %d",
+                loop.body->input_count, loop.body->output_count, loop.carried_count + 2,
+                (int)tn_max(loop.carried_count, op->output_count) + 1);
+    tn_value *initial = TN_NEW(b->arena, tn_value, loop.carried_count);
+    for (int i = 0; i < loop.carried_count; i++)
+        initial[i] = tn_input(b, op, 2 + i);
+    tn_size most_trips = tn_size_constant(b->sizes, TN_SIZE_LIMIT);
+    if (tn_optional_input(op, 0)) {
+        tn_value given = tn_checked_scalar(b, tn_typed_input(b, op, 0, TN_ON_INTEGERS), "the trip count");
+        most_trips = tn_size_max(b->sizes, tn_as_size(b, given, "the trip count"), b->sizes->zero);
+    }
+    tn_value condition =
+        tn_optional_input(op, 1) ? checked_condition(b, op->inputs[1]) : tn_integer(b, TN_BOOL, 1);
+    tn_value *results = TN_NEW(b->arena, tn_value, result_count);
+    tn_while(b, most_trips, condition, initial, loop.carried_count, result_count - loop.carried_count,
+             build_trip, &loop, results);
     set_outputs(op, results);
 }
 
@@ -81,9 +143,19 @@ static void build_scan_step(tn_builder *b, void *closure, tn_size trip, const tn
 {
     const scan *s = closure;
     tn_value *inputs = TN_NEW(b->arena, tn_value, s->operand_count);
-    for (int i = 0; i < s->operand_count; i++)
-        inputs[i] = i < s->state_count ? states[i] : tn_pick(b, s->operands[i], 0, trip);
+    for (int i = 0; i < s->operand_count; i++) {
+        tn_value x = s->operands[i];
+        inputs[i] =
+            i < s->state_count ? states[i] : tn_coded(b, x->dtype, tn_pick(b, tn_codes_of(x), 0, trip));
+    }
     tn_lower_subgraph(b, s->op, s->body, inputs, results);
+    for (int i = 0; i < s->state_count; i++) {
+        tn_value next = tn_check_is_tensor(b, results[i], "a state");
+        tn_shape shape = tn_shape_of(states[i]);
+        results[i] = tn_coded(b, next->dtype,
+                              tn_require_shape(b, tn_codes_of(next), &shape, "a state must keep its shape"));
+    }
+    results[s->op->output_count] = tn_integer(b, TN_BOOL, 1);
 }
 
 static void run_scan(tn_builder *b, scan s, tn_value *results)
@@ -94,19 +166,21 @@ static void run_scan(tn_builder *b, scan s, tn_value *results)
     for (int i = 0; i < scanned_count; i++) {
         int axis =
             tn_checked_axis(b, option_of(b, op, "scan_input_axes", i, scanned_count), scanned[i]->rank);
-        scanned[i] = directed(b, op, tn_move_axis(b, scanned[i], axis, 0),
-                              op->opset < 9 ? "directions" : "scan_input_directions", i, scanned_count);
+        tn_value codes = directed(b, op, tn_move_axis(b, tn_codes_of(scanned[i]), axis, 0),
+                                  op->opset < 9 ? "directions" : "scan_input_directions", i, scanned_count);
+        scanned[i] = tn_coded(b, scanned[i]->dtype, codes);
         tn_require_equal(b, scanned[i]->dims[0], scanned[0]->dims[0],
                          "the scanned inputs must have the same length");
     }
     s.operands = operands;
-    tn_loop(b, scanned[0]->dims[0], operands, s.state_count, stack_count, build_scan_step, &s, results);
+    tn_while(b, scanned[0]->dims[0], tn_integer(b, TN_BOOL, 1), operands, s.state_count, stack_count,
+             build_scan_step, &s, results);
 
     tn_value *stacks = results + s.state_count;
     for (int i = 0; i < stack_count; i++) {
         int axis = tn_checked_axis(b, option_of(b, op, "scan_output_axes", i, stack_count), stacks[i]->rank);
-        stacks[i] =
-            tn_move_axis(b, directed(b, op, stacks[i], "scan_output_directions", i, stack_count), 0, axis);
+        tn_value codes = directed(b, op, tn_codes_of(stacks[i]), "scan_output_directions", i, stack_count);
+        stacks[i] = tn_coded(b, stacks[i]->dtype, tn_move_axis(b, codes, 0, axis));
     }
 }
 
@@ -117,37 +191,83 @@ static void lower_scan(tn_builder *b, const tn_operation *op)
     set_outputs(op, results);
 }
 
+/* A stack of a sample that is shorter than the others, with zeros after it. */
+static tn_value pad_to_length(tn_builder *b, tn_value stack, tn_size length)
+{
+    tn_shape rest = tn_shape_of(stack);
+    rest.dims[0] = tn_size_max(b->sizes, tn_size_subtract(b->sizes, length, stack->dims[0]), b->sizes->zero);
+    tn_value whole = tn_concat(b, (tn_value[]){stack, tn_zeros(b, stack->dtype, &rest)}, 2, 0);
+    return tn_require_dim(b, whole, 0, length, "a padded output must have the full length");
+}
+
 static void build_sample_scan(tn_builder *b, void *closure, tn_size sample, const tn_value *carried,
                               tn_value *results)
 {
     (void)carried;
     scan s = *(const scan *)closure;
-    tn_value *operands = TN_NEW(b->arena, tn_value, s.operand_count);
-    for (int i = 0; i < s.operand_count; i++)
+    tn_value lengths = tn_optional_input(s.op, 0), *operands = TN_NEW(b->arena, tn_value, s.operand_count);
+    tn_size longest = s.operands[s.state_count]->dims[1], length = NULL;
+    if (lengths)
+        length = tn_checked_length(b, tn_as_size(b, tn_pick(b, lengths, 0, sample), "sequence_lens"),
+                                   "sequence_lens must not be negative");
+    for (int i = 0; i < s.operand_count; i++) {
         operands[i] = tn_pick(b, s.operands[i], 0, sample);
+        if (!length || i < s.state_count)
+            continue;
+        tn_require_at_most(b, length, operands[i]->dims[0],
+                           "sequence_lens must not exceed the inputs' length");
+        operands[i] = tn_slice(b, operands[i], 0, b->sizes->zero, 1, length);
+    }
     s.operands = operands;
     run_scan(b, s, results);
+    for (int i = 0; i < s.op->output_count; i++) {
+        tn_check_plain(b, results[i], "an output of the body");
+        results[i] = length && i >= s.state_count ? pad_to_length(b, results[i], longest) : results[i];
+    }
 }
 
 /* In opset 8 every operand has a batch axis first, and each sample is scanned alone. */
 static void lower_batched_scan(tn_builder *b, const tn_operation *op)
 {
-    if (tn_optional_input(op, 0))
-        tn_fail(b, TENON_UNSUPPORTED,
-                "Tenon does not take sequence_lens here; export the model with opset 9 or later");
     scan s = read_scan(b, op, 1);
     for (int i = 0; i < s.operand_count; i++) {
-        tn_value x = tn_checked_rank(b, s.operands[i], 1, TN_MAX_RANK, "an input");
+        tn_value x = tn_checked_rank(b, s.operands[i], i < s.state_count ? 1 : 2, TN_MAX_RANK, "an input");
         tn_require_equal(b, x->dims[0], s.operands[0]->dims[0], "the inputs must have the same batch size");
     }
+    if (tn_optional_input(op, 0))
+        tn_checked_shape(b, op->inputs[0], (tn_shape){1, {s.operands[0]->dims[0]}},
+                         "sequence_lens must have a length for each sample");
     tn_value *results = TN_NEW(b->arena, tn_value, op->output_count);
     tn_loop(b, s.operands[0]->dims[0], NULL, 0, op->output_count, build_sample_scan, &s, results);
     set_outputs(op, results);
 }
 
+/* ---- Optionals ---- */
+
+static void lower_optional(tn_builder *b, const tn_operation *op)
+{
+    tn_value x = tn_optional_input(op, 0);
+    tn_set_output(op, 0, x ? x : tn_bundle(b, TN_MAYBE, TENON_UNDEFINED, NULL, 0));
+}
+
+static void lower_has_element(tn_builder *b, const tn_operation *op)
+{
+    tn_value x = tn_optional_input(op, 0);
+    tn_set_output(op, 0, x ? tn_is_present(b, x) : tn_integer(b, TN_BOOL, 0));
+}
+
+static void lower_get_element(tn_builder *b, const tn_operation *op)
+{
+    tn_set_output(op, 0, tn_present_value(b, tn_input(b, op, 0)));
+}
+
 const tn_onnx_op tn_control_ops[] = {
     {"If", 1, {1, 1}, lower_if},
+    {"Loop", 1, {0, TN_ANY_COUNT}, lower_loop, .takes = TN_TAKES_ANYTHING},
+    {"Optional", 15, {0, 1}, lower_optional, .takes = TN_TAKES_ANYTHING},
+    {"OptionalGetElement", 15, {1, 1}, lower_get_element, .takes = TN_TAKES_ANYTHING},
+    {"OptionalHasElement", 15, {0, 1}, lower_has_element, .takes = TN_TAKES_ANYTHING},
     {"Scan", 8, {2, TN_ANY_COUNT}, lower_batched_scan},
-    {"Scan", 9, {1, TN_ANY_COUNT}, lower_scan},
+    {"Scan", 9, {1, TN_ANY_COUNT}, lower_scan, .takes = TN_TAKES_CODED},
     {0},
 };

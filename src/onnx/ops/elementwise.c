@@ -1,4 +1,4 @@
-/* Arithmetic, comparisons, logic and casts. Most are one elementwise function, named by the row's variant. */
+/* Arithmetic, comparisons and logic. Most are one elementwise function, named by the row's variant. */
 #include <inttypes.h>
 #include <math.h>
 
@@ -145,16 +145,6 @@ static void lower_where(tn_builder *b, const tn_operation *op)
     tn_set_output(op, 0, tn_select(b, condition, tn_input(b, op, 1), tn_input(b, op, 2)));
 }
 
-static void lower_cast(tn_builder *b, const tn_operation *op)
-{
-    tn_set_output(op, 0, tn_cast(b, tn_input(b, op, 0), tn_checked_dtype(b, tn_required_int(b, op, "to"))));
-}
-
-static void lower_cast_like(tn_builder *b, const tn_operation *op)
-{
-    tn_set_output(op, 0, tn_cast(b, tn_input(b, op, 0), tn_input(b, op, 1)->dtype));
-}
-
 static void lower_identity(tn_builder *b, const tn_operation *op)
 {
     tn_set_output(op, 0, tn_input(b, op, 0));
@@ -214,8 +204,6 @@ const tn_onnx_op tn_elementwise_ops[] = {
     {"BitwiseNot", 18, {1, 1}, lower_unary, TN_NOT},
     {"BitwiseOr", 18, {2, 2}, lower_binary, TN_OR},
     {"BitwiseXor", 18, {2, 2}, lower_binary, TN_XOR},
-    {"Cast", 6, {1, 1}, lower_cast},
-    {"CastLike", 15, {2, 2}, lower_cast_like},
     {"Ceil", 6, {1, 1}, lower_unary, TN_CEIL},
     {"Clip", 6, {1, 3}, lower_clip},
     {"Cos", 7, {1, 1}, lower_unary, TN_COS},
@@ -229,7 +217,7 @@ const tn_onnx_op tn_elementwise_ops[] = {
     {"Floor", 6, {1, 1}, lower_unary, TN_FLOOR},
     {"Greater", 7, {2, 2}, lower_mirrored, TN_LESS},
     {"GreaterOrEqual", 12, {2, 2}, lower_mirrored, TN_LESS_EQUAL},
-    {"Identity", 1, {1, 1}, lower_identity, .takes_sequence = true},
+    {"Identity", 1, {1, 1}, lower_identity, .takes = TN_TAKES_ANYTHING},
     {"IsInf", 10, {1, 1}, lower_is_inf},
     {"IsNaN", 9, {1, 1}, lower_unary, TN_IS_NAN},
     {"Less", 7, {2, 2}, lower_binary, TN_LESS},
@@ -255,7 +243,7 @@ const tn_onnx_op tn_elementwise_ops[] = {
     {"Sum", 6, {1, TN_ANY_COUNT}, lower_sum, SUM},
     {"Tan", 7, {1, 1}, lower_unary, TN_TAN},
     {"Tanh", 6, {1, 1}, lower_unary, TN_TANH},
-    {"Where", 9, {3, 3}, lower_where},
+    {"Where", 9, {3, 3}, lower_where, .moves = TN_INPUT_BIT(1) | TN_INPUT_BIT(2)},
     {"Xor", 7, {2, 2}, lower_logical, TN_XOR},
     {0},
 };

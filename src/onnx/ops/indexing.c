@@ -80,6 +80,9 @@ static void lower_scatter(tn_builder *b, const tn_operation *op)
     static const tn_function reductions[] = {TN_SELECT, TN_ADD, TN_MUL, TN_MAX, TN_MIN};
     int choice =
         tn_attribute_choice(b, op, "reduction", (const char *[]){"none", "add", "mul", "max", "min", NULL});
+    if (choice && op->moved_dtype)
+        tn_fail(b, TENON_UNSUPPORTED, "it cannot reduce elements of %s; add a Cast before it",
+                tenon_dtype_name(op->moved_dtype));
     places p = op->variant == ELEMENTS ? element_places(b, op) : slice_places(b, op, 0);
     tn_value updates = tn_checked_shape(b, tn_input(b, op, 2), p.shape,
                                         "the updates must have the shape of what the indices pick");
@@ -88,10 +91,9 @@ static void lower_scatter(tn_builder *b, const tn_operation *op)
 }
 
 /* Writes the coordinates of a bool tensor's true elements into the columns of int64[rank, count]. */
-static void find_true_elements(const tenon_tensor *operands, int operand_count, const tenon_tensor *result)
+static void find_true_elements(const tn_host_call *call)
 {
-    (void)operand_count;
-    const tenon_tensor *mask = &operands[0];
+    const tenon_tensor *mask = &call->operands[0], *result = call->result;
     const uint8_t *flags = mask->data;
     int64_t *coordinates = result->data;
     int64_t total = tn_element_count(mask->rank, mask->shape), count = result->shape[1];
@@ -116,16 +118,17 @@ static void lower_non_zero(tn_builder *b, const tn_operation *op)
     int size_count;
     tn_size count = tn_as_sizes(b, total, "the number of elements that are not zero", &size_count)[0];
     tn_shape shape = {2, {tn_size_constant(sizes, mask->rank), tn_size_max(sizes, count, sizes->zero)}};
-    tn_set_output(op, 0, tn_host(b, "non_zero", find_true_elements, &mask, 1, TN_I64, &shape));
+    tn_set_output(op, 0,
+                  tn_host(b, (tn_host_work){"non_zero", find_true_elements}, &mask, 1, TN_I64, &shape));
 }
 
 const tn_onnx_op tn_indexing_ops[] = {
-    {"Gather", 1, {2, 2}, lower_gather},
-    {"GatherElements", 11, {2, 2}, lower_gather_at, ELEMENTS},
-    {"GatherND", 11, {2, 2}, lower_gather_at, SLICES},
+    {"Gather", 1, {2, 2}, lower_gather, .moves = TN_INPUT_BIT(0)},
+    {"GatherElements", 11, {2, 2}, lower_gather_at, ELEMENTS, .moves = TN_INPUT_BIT(0)},
+    {"GatherND", 11, {2, 2}, lower_gather_at, SLICES, .moves = TN_INPUT_BIT(0)},
     {"NonZero", 9, {1, 1}, lower_non_zero},
-    {"Scatter", 9, {3, 3}, lower_scatter, ELEMENTS},
-    {"ScatterElements", 11, {3, 3}, lower_scatter, ELEMENTS},
-    {"ScatterND", 11, {3, 3}, lower_scatter, SLICES},
+    {"Scatter", 9, {3, 3}, lower_scatter, ELEMENTS, .moves = TN_INPUT_BIT(0) | TN_INPUT_BIT(2)},
+    {"ScatterElements", 11, {3, 3}, lower_scatter, ELEMENTS, .moves = TN_INPUT_BIT(0) | TN_INPUT_BIT(2)},
+    {"ScatterND", 11, {3, 3}, lower_scatter, SLICES, .moves = TN_INPUT_BIT(0) | TN_INPUT_BIT(2)},
     {0},
 };

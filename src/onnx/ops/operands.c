@@ -12,6 +12,8 @@ tn_value tn_typed_input(tn_builder *b, const tn_operation *op, int index, unsign
         [TN_ON_NUMBERS] = "a number type", [TN_ON_BITS] = "an integer type or bool",
     };
     tn_value x = tn_input(b, op, index);
+    if (x->primitive == TN_BUNDLE)
+        tn_check_plain(b, x, tn_format(b->arena, "input \"%.200s\"", op->node->inputs[index]));
     unsigned kind = tn_is_float(x->dtype) ? TN_ON_FLOATS : x->dtype == TN_BOOL ? TN_ON_BOOLS : TN_ON_INTEGERS;
     if (!(kind & kinds))
         tn_fail(b, TENON_INVALID_MODEL, "input \"%s\" is %s, but its type must be %s; add a Cast before it",

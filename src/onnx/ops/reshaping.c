@@ -169,14 +169,14 @@ static void lower_space_to_depth(tn_builder *b, const tn_operation *op)
 }
 
 const tn_onnx_op tn_reshaping_ops[] = {
-    {"DepthToSpace", 1, {1, 1}, lower_depth_to_space},
-    {"Expand", 8, {2, 2}, lower_expand},
-    {"Flatten", 1, {1, 1}, lower_flatten},
-    {"Reshape", 5, {2, 2}, lower_reshape},
-    {"SpaceToDepth", 1, {1, 1}, lower_space_to_depth},
-    {"Squeeze", 1, {1, 2}, lower_squeeze},
-    {"Tile", 6, {2, 2}, lower_tile},
-    {"Transpose", 1, {1, 1}, lower_transpose},
-    {"Unsqueeze", 1, {1, 2}, lower_unsqueeze},
+    {"DepthToSpace", 1, {1, 1}, lower_depth_to_space, .moves = TN_INPUT_BIT(0)},
+    {"Expand", 8, {2, 2}, lower_expand, .moves = TN_INPUT_BIT(0)},
+    {"Flatten", 1, {1, 1}, lower_flatten, .moves = TN_INPUT_BIT(0)},
+    {"Reshape", 5, {2, 2}, lower_reshape, .moves = TN_INPUT_BIT(0)},
+    {"SpaceToDepth", 1, {1, 1}, lower_space_to_depth, .moves = TN_INPUT_BIT(0)},
+    {"Squeeze", 1, {1, 2}, lower_squeeze, .moves = TN_INPUT_BIT(0)},
+    {"Tile", 6, {2, 2}, lower_tile, .moves = TN_INPUT_BIT(0)},
+    {"Transpose", 1, {1, 1}, lower_transpose, .moves = TN_INPUT_BIT(0)},
+    {"Unsqueeze", 1, {1, 2}, lower_unsqueeze, .moves = TN_INPUT_BIT(0)},
     {0},
 };

@@ -198,7 +198,7 @@ static void lower_pad(tn_builder *b, const tn_operation *op)
     if (mode == PAD_CONSTANT) {
         tn_value fill = tn_optional_input(op, 2);
         fill = fill ? tn_checked_scalar(b, fill, "constant_value")
-                    : tn_real(b, x->dtype, tn_attribute_float(b, op, "value", 0));
+                    : tn_real(b, x->dtype, op->moved_dtype ? 0 : tn_attribute_float(b, op, "value", 0));
         x = pad_with_constant(b, x, before, after, fill);
     } else {
         for (int axis = 0; axis < x->rank; axis++)
@@ -208,9 +208,9 @@ static void lower_pad(tn_builder *b, const tn_operation *op)
 }
 
 const tn_onnx_op tn_slicing_ops[] = {
-    {"Concat", 4, {1, TN_ANY_COUNT}, lower_concat},
-    {"Pad", 2, {1, 4}, lower_pad},
-    {"Slice", 1, {1, 5}, lower_slice},
-    {"Split", 2, {1, 2}, lower_split},
+    {"Concat", 4, {1, TN_ANY_COUNT}, lower_concat, .moves = TN_EVERY_INPUT},
+    {"Pad", 2, {1, 4}, lower_pad, .moves = TN_INPUT_BIT(0) | TN_INPUT_BIT(2)},
+    {"Slice", 1, {1, 5}, lower_slice, .moves = TN_INPUT_BIT(0)},
+    {"Split", 2, {1, 2}, lower_split, .moves = TN_INPUT_BIT(0)},
     {0},
 };

@@ -21,10 +21,13 @@ static void lower_constant(tn_builder *b, const tn_operation *op)
     case TN_ATTRIBUTE_INTS:
         tn_set_output(op, 0, tn_constant(b, TN_I64, value->kind == TN_ATTRIBUTE_INTS, &count, value->ints));
         break;
+    case TN_ATTRIBUTE_STRING:
+    case TN_ATTRIBUTE_STRINGS:
+        tn_set_output(op, 0,
+                      tn_string_constant(b, value->kind == TN_ATTRIBUTE_STRINGS, &count, value->strings));
+        break;
     default:
-        tn_fail(b, TENON_UNSUPPORTED,
-                "attribute \"%s\" does not hold numbers, and Tenon does not compute with strings; do that "
-                "work outside the model",
+        tn_fail(b, TENON_INVALID_MODEL, "attribute \"%.200s\" holds no tensor; export the model again",
                 value->name);
     }
 }
@@ -38,7 +41,8 @@ static void lower_constant_of_shape(tn_builder *b, const tn_operation *op)
         tn_append_dim(b, &shape, tn_checked_length(b, dims.items[i], "a size must not be negative"));
     const tn_onnx_attribute *value = tn_attribute(b, op, "value", TN_ATTRIBUTE_TENSOR);
     tn_value fill = value ? tn_lower_tensor(b, value->tensor) : tn_real(b, TN_F32, 0);
-    tn_set_output(op, 0, tn_broadcast_to(b, tn_checked_scalar(b, fill, "value"), &shape));
+    tn_value codes = tn_checked_scalar(b, tn_codes_of(fill), "value");
+    tn_set_output(op, 0, tn_coded(b, fill->dtype, tn_broadcast_to(b, codes, &shape)));
 }
 
 static int clamped_axis(int64_t axis, int rank)
@@ -60,17 +64,11 @@ static void lower_size(tn_builder *b, const tn_operation *op)
     tn_set_output(op, 0, tn_size_scalar(b, tn_element_size_count(b->sizes, tn_input(b, op, 0))));
 }
 
-static tn_size as_size(tn_builder *b, tn_value scalar, const char *what)
-{
-    int count;
-    return tn_as_sizes(b, scalar, what, &count)[0];
-}
-
 /* ceil(span / delta), as a size that stays symbolic if the operands are sizes. */
 static tn_size count_integer_steps(tn_builder *b, tn_value span, tn_value delta)
 {
     tn_sizes *sizes = b->sizes;
-    tn_size distance = as_size(b, span, "limit"), step = as_size(b, delta, "delta");
+    tn_size distance = tn_as_size(b, span, "limit"), step = tn_as_size(b, delta, "delta");
     tn_require_equal(b, tn_size_if_equal(sizes, step, sizes->zero, sizes->one, sizes->zero), sizes->zero,
                      "delta must not be 0");
     if (distance->is_constant || distance->from_data) {
@@ -89,7 +87,7 @@ static tn_size count_real_steps(tn_builder *b, tn_value span, tn_value delta)
     tn_value count = tn_unary(b, TN_CEIL, tn_binary(b, TN_DIV, distance, step));
     tn_value never_ends = tn_binary_scalar(b, TN_EQUAL, step, 0);
     count = tn_select(b, never_ends, tn_real(b, TN_F64, 2.0 * TN_MAX_ELEMENTS), count);
-    tn_size steps = as_size(b, tn_cast(b, count, TN_I64), "limit");
+    tn_size steps = tn_as_size(b, tn_cast(b, count, TN_I64), "limit");
     tn_require_at_most(b, steps, tn_size_constant(b->sizes, TN_MAX_ELEMENTS),
                        "delta must not be 0, nor so small that the result is too long");
     return steps;
@@ -151,7 +149,7 @@ static void lower_one_hot(tn_builder *b, const tn_operation *op)
     }
     indices = tn_unsqueeze(b, indices, TN_AXIS(axis));
     tn_shape shape = tn_shape_of(indices);
-    shape.dims[axis] = tn_checked_length(b, as_size(b, depth, "depth"), "depth must not be negative");
+    shape.dims[axis] = tn_checked_length(b, tn_as_size(b, depth, "depth"), "depth must not be negative");
     tn_value hot = tn_binary(b, TN_EQUAL, indices, tn_coordinates(b, &shape, axis));
     tn_value off = tn_pick(b, values, 0, b->sizes->zero), on = tn_pick(b, values, 0, b->sizes->one);
     tn_set_output(op, 0, tn_select(b, hot, on, off));
@@ -161,10 +159,10 @@ const tn_onnx_op tn_source_ops[] = {
     {"Constant", 1, {0, 0}, lower_constant},
     {"ConstantOfShape", 9, {1, 1}, lower_constant_of_shape},
     {"EyeLike", 9, {1, 1}, lower_eye_like},
-    {"OneHot", 9, {3, 3}, lower_one_hot},
+    {"OneHot", 9, {3, 3}, lower_one_hot, .moves = TN_INPUT_BIT(2)},
     {"Range", 11, {3, 3}, lower_range},
-    {"Shape", 1, {1, 1}, lower_shape},
-    {"Size", 1, {1, 1}, lower_size},
-    {"Trilu", 14, {1, 2}, lower_trilu},
+    {"Shape", 1, {1, 1}, lower_shape, .takes = TN_TAKES_CODED},
+    {"Size", 1, {1, 1}, lower_size, .takes = TN_TAKES_CODED},
+    {"Trilu", 14, {1, 2}, lower_trilu, .moves = TN_INPUT_BIT(0)},
     {0},
 };

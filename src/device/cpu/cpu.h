@@ -37,8 +37,18 @@ tn_cpu_heavy_step *tn_cpu_prepare_heavy(const tn_cpu *cpu, const tn_plan *plan, 
                                         tn_weights *weights);
 bool tn_cpu_run_heavy(tn_cpu_stream *stream, const tn_step *step, const tn_frame *frame);
 
-/* ---- scatter.c ---- */
+/* ---- scatter.c, scan.c and sort.c ---- */
+
+/* The first element of a dense operand, which may lie at any byte address. */
+static inline const char *tn_cpu_locate(const tn_frame *frame, const tn_operand *operand)
+{
+    return (const char *)frame->buffers[operand->access.buffer] +
+           tn_size_value(frame->bindings, operand->access.position.offset) *
+               (int64_t)tenon_dtype_size(operand->dtype);
+}
 
 void tn_cpu_scatter(const tn_cpu_stream *stream, const tn_step *step, const tn_frame *frame);
+void tn_cpu_scan(const tn_cpu_stream *stream, const tn_step *step, const tn_frame *frame);
+bool tn_cpu_sort(tn_cpu_stream *stream, const tn_step *step, const tn_frame *frame);
 
 #endif

@@ -84,15 +84,22 @@ static void close_stream(tn_stream *opaque)
     tn_free(stream);
 }
 
+/* False if there is no memory. */
+static bool run_heavy(tn_cpu_stream *stream, const tn_step *step, const tn_frame *frame)
+{
+    switch (step->node->primitive) {
+    case TN_SCATTER: tn_cpu_scatter(stream, step, frame); return true;
+    case TN_SCAN: tn_cpu_scan(stream, step, frame); return true;
+    case TN_SORT: return tn_cpu_sort(stream, step, frame);
+    default: return tn_cpu_run_heavy(stream, step, frame);
+    }
+}
+
 static tenon_status launch(tn_stream *opaque, const tn_step *step, const tn_frame *frame, tenon_error *error)
 {
     tn_cpu_stream *stream = (tn_cpu_stream *)opaque;
-    if (step->kind == TN_STEP_HEAVY && step->node->primitive == TN_SCATTER) {
-        tn_cpu_scatter(stream, step, frame);
-        return TENON_OK;
-    }
     bool ran = step->kind == TN_STEP_KERNEL ? tn_cpu_run_kernel(stream, step->prepared, frame)
-                                            : tn_cpu_run_heavy(stream, step, frame);
+                                            : run_heavy(stream, step, frame);
     return ran ? TENON_OK : tn_out_of_memory(error);
 }
 

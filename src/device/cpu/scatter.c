@@ -43,13 +43,6 @@ static void scatter_share(void *argument, int64_t task, int worker)
     }
 }
 
-static const char *locate(const tn_frame *frame, const tn_operand *operand)
-{
-    return (const char *)frame->buffers[operand->access.buffer] +
-           tn_size_value(frame->bindings, operand->access.position.offset) *
-               (int64_t)tenon_dtype_size(operand->dtype);
-}
-
 void tn_cpu_scatter(const tn_cpu_stream *stream, const tn_step *step, const tn_frame *frame)
 {
     tn_value node = step->node;
@@ -61,8 +54,8 @@ void tn_cpu_scatter(const tn_cpu_stream *stream, const tn_step *step, const tn_f
                        .columns = tn_size_value(frame->bindings, node->dims[1])};
     if (job.count == 0 || job.columns == 0)
         return;
-    job.updates = locate(frame, &step->operands[0]);
-    job.rows = locate(frame, &step->operands[1]);
+    job.updates = tn_cpu_locate(frame, &step->operands[0]);
+    job.rows = tn_cpu_locate(frame, &step->operands[1]);
     bool shared = job.columns >= FEWEST_SHARED_COLUMNS && job.count * job.columns >= FEWEST_SHARED_ELEMENTS;
     job.task_count = shared ? tn_thread_count(stream->team.pool) : 1;
     tn_parallel_for(stream->team.pool, job.task_count, scatter_share, &job);

@@ -43,7 +43,7 @@ add_library(tenon_objects OBJECT ${library_sources})
 target_compile_options(tenon_objects PRIVATE $<$<CONFIG:Release>:-O2>)
 set(objects $<TARGET_OBJECTS:tenon_objects>)
 include(cmake/instruction_sets.cmake)
-include(cmake/embed_kernels.cmake)
+include(cmake/embed.cmake)
 
 add_library(tenon SHARED ${objects})
 add_library(tenon_static STATIC ${objects})

@@ -125,6 +125,11 @@ TENON_API tenon_status tenon_explain(tenon_model *model, const char *device, con
                                      const tenon_tensor *inputs, size_t input_count,
                                      tenon_report **out_report, tenon_error *error);
 
+/* Writes the report out as "text"; as "brief" text, which lists no steps or nodes; as "json"; or as one
+ * self-contained "html" page. The text's form may change. Free `*out_text` with tenon_text_free(). */
+TENON_API tenon_status tenon_report_text(const tenon_report *report, const char *format, char **out_text,
+                                         tenon_error *error);
+
 TENON_API void tenon_report_free(tenon_report *report);
 
 #ifdef __cplusplus

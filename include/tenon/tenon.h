@@ -43,6 +43,9 @@ typedef enum tenon_status {
     TENON_INTERNAL_ERROR = 7
 } tenon_status;
 
+/* The constant's name in lower case and without its prefix, as in "invalid_model". */
+TENON_API const char *tenon_status_name(tenon_status status);
+
 typedef struct tenon_error {
     tenon_status status;
     char message[1020]; /* names the node or input, the cause and the remedy; ends in a zero byte */
@@ -167,6 +170,16 @@ TENON_API size_t tenon_model_value_count(const tenon_model *model, tenon_role ro
 
 /* NULL if `index` is past the count. */
 TENON_API const tenon_value_info *tenon_model_value(const tenon_model *model, tenon_role role, size_t index);
+
+/* Reads a file for this input or output: as tenon_tensor_load() does, or, for a sequence or an optional, as a
+ * SequenceProto or an OptionalProto. */
+TENON_API tenon_status tenon_value_load(const char *path, const tenon_value_info *value,
+                                        tenon_tensor *out_tensor, tenon_error *error);
+
+/* Makes a model like `model`, whose outputs also include the named tensors of its main graph. `names` ends
+ * with NULL. The two share their weights, and a run computes only the outputs that it asks for. */
+TENON_API tenon_status tenon_model_add_outputs(tenon_model *model, const char *const *names,
+                                               tenon_model **out_model, tenon_error *error);
 
 /* One of "producer_name", "producer_version", "graph_name", "graph_description", "domain",
  * "description", "version", "ir_version", "opset" and "node_count", as text; NULL for any other key. */

@@ -76,9 +76,9 @@ PyObject *ext_inspect(PyObject *module, PyObject *arguments);
 PyObject *ext_forward(PyObject *module, PyObject *arguments);
 PyObject *ext_backward(PyObject *module, PyObject *arguments);
 
-/* ---- trainer.c ---- */
+/* ---- trainer.c and explain.c ---- */
 
-extern PyMethodDef ext_trainer_functions[];
+extern PyMethodDef ext_trainer_functions[], ext_explain_functions[];
 
 /* ---- arrays.c ---- */
 

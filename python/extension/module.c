@@ -236,6 +236,7 @@ PyMODINIT_FUNC PyInit__core(void)
     error_class_for_status = ext_import("tenon._errors", "for_status");
     PyObject *module = error_class_for_status && ext_set_up_arrays() ? PyModule_Create(&definition) : NULL;
     if (module && (PyModule_AddFunctions(module, ext_trainer_functions) != 0 ||
+                   PyModule_AddFunctions(module, ext_explain_functions) != 0 ||
                    PyModule_AddStringConstant(module, "VERSION", tenon_version()) != 0 ||
                    PyModule_AddIntConstant(module, "INPUT", TENON_INPUT) != 0 ||
                    PyModule_AddIntConstant(module, "OPTIONAL_INPUT", TENON_OPTIONAL_INPUT) != 0 ||

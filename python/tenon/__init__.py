@@ -30,6 +30,7 @@ from tenon._errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from tenon._explain import Operator, Report, explain, operators
 from tenon._fit import History
 from tenon._generate import Generation, LanguageModel, generate
 from tenon._optimizers import SGD, AdamW
@@ -56,16 +57,20 @@ __all__ = [
     "LanguageModel",
     "ModelMetadata",
     "NodeArg",
+    "Operator",
     "OutOfMemoryError",
     "Progress",
+    "Report",
     "RunOptions",
     "SessionOptions",
     "Trainer",
     "UnsupportedError",
     "Weight",
+    "explain",
     "generate",
     "get_available_providers",
     "get_device",
+    "operators",
     "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
@@ -73,7 +78,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # Importing PyTorch takes seconds, and most callers do not have it.
-    if name == "torch":
-        return importlib.import_module("tenon.torch")
+    # These import PyTorch and onnx, which take long and which most callers do not have.
+    if name in ("torch", "backend"):
+        return importlib.import_module(f"tenon.{name}")
     raise AttributeError(f"module 'tenon' has no attribute {name!r}")

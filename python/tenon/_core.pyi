@@ -8,6 +8,7 @@ _Device = NewType("_Device", object)
 _Program = NewType("_Program", object)
 _Tape = NewType("_Tape", object)
 _Trainer = NewType("_Trainer", object)
+_Report = NewType("_Report", object)
 _Options = tuple[tuple[bytes, bytes], ...]
 _Value = tuple[str, str, list[int | str | None]]
 _Placement = tuple[int, bool, bool, Callable[[], object] | None]
@@ -51,6 +52,11 @@ def strings(items: tuple[bytes, ...], like: object, /) -> object:
 def container(items: tuple[object, ...], is_map: bool, /) -> object:
     """An input that holds these tensors: a sequence's items, or a map's keys and values."""
 
+def explain(
+    model: _Model, device: str, options: _Options, feed: dict[str, object], /
+) -> _Report: ...
+def report_text(report: _Report, format: str, /) -> str: ...
+def operators() -> list[tuple[str, str, str, int, str | None]]: ...
 def forward(
     program: _Program,
     output_names: tuple[str, ...],

@@ -42,6 +42,11 @@ def _load(source: object, options: SessionOptions) -> "_core._Model":
     raise InvalidArgumentError(f"a model is a path or bytes, not {type(source).__name__}{remedy}")
 
 
+def _input_types(model: "_core._Model") -> dict[str, str]:
+    roles = _core.INPUT, _core.OPTIONAL_INPUT
+    return {name: own for role in roles for name, own, _ in _core.model_values(model, role)}
+
+
 def _thread_option(threads: Any) -> str | None:
     try:
         return None if threads is None else str(operator.index(threads))
@@ -51,7 +56,7 @@ def _thread_option(threads: Any) -> str | None:
 
 def _name_bytes(name: object) -> bytes:
     if not isinstance(name, str) or "\0" in name:
-        raise InvalidArgumentError(f"a state pairs two names, and {name!r} is not one")
+        raise InvalidArgumentError(f"{name!r} is not a name")
     try:
         return name.encode(errors="surrogateescape")
     except UnicodeError:
@@ -161,11 +166,7 @@ class InferenceSession:
         # The state is in a context; the extension makes a second one only for runs that overlap.
         self._turn = threading.Lock() if state else None
         self._output_names = tuple(output.name for output in self.get_outputs())
-        self._input_dtypes = {
-            name: dtype
-            for role in (_core.INPUT, _core.OPTIONAL_INPUT)
-            for name, dtype, _ in _core.model_values(self._model, role)
-        }
+        self._input_dtypes = _input_types(self._model)
 
     def run(
         self,

@@ -48,3 +48,17 @@ void tn_error_append(tenon_error *error, const char *format, ...)
     vsnprintf(error->message + used, sizeof error->message - used, format, arguments);
     va_end(arguments);
 }
+
+const char *tenon_status_name(tenon_status status)
+{
+    switch (status) {
+    case TENON_OK: return "ok";
+    case TENON_INVALID_ARGUMENT: return "invalid_argument";
+    case TENON_INVALID_MODEL: return "invalid_model";
+    case TENON_UNSUPPORTED: return "unsupported";
+    case TENON_OUT_OF_MEMORY: return "out_of_memory";
+    case TENON_FILE_ERROR: return "file_error";
+    case TENON_DEVICE_ERROR: return "device_error";
+    default: return "internal_error";
+    }
+}

@@ -49,6 +49,20 @@ const char *tn_text_string(const tn_text *text)
     return text->bytes ? text->bytes : "";
 }
 
+tenon_status tn_export_text(const tn_text *text, char **out_text, tenon_error *error)
+{
+    *out_text = tn_allocate(text->length + 1);
+    if (!*out_text)
+        return tn_out_of_memory(error);
+    memcpy(*out_text, tn_text_string(text), text->length + 1);
+    return TENON_OK;
+}
+
+void tenon_text_free(char *text)
+{
+    tn_free(text);
+}
+
 const char *tn_format(tn_arena *arena, const char *format, ...)
 {
     tn_text text = {.arena = arena};

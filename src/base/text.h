@@ -21,6 +21,9 @@ void tn_print_quoted(tn_text *text, const char *foreign);
 /* The text so far, ending in a zero byte. */
 const char *tn_text_string(const tn_text *text);
 
+/* A copy for the caller of the API, who frees it with tenon_text_free(). */
+tenon_status tn_export_text(const tn_text *text, char **out_text, tenon_error *error);
+
 TN_PRINTF(2) const char *tn_format(tn_arena *arena, const char *format, ...);
 
 #endif

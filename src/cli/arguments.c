@@ -7,11 +7,12 @@
 
 #include "cli.h"
 
-enum { RUN = 1, VERIFY = 2, BENCH = 4, INSPECT = 8, TRAIN = 16, DEVICES = 32 };
+enum { RUN = 1, VERIFY = 2, BENCH = 4, INSPECT = 8, TRAIN = 16, DEVICES = 32, EXPLAIN = 64, OPS = 128 };
 enum {
     WITH_INPUTS = RUN | VERIFY | BENCH | INSPECT,
-    WITH_MODEL = WITH_INPUTS | TRAIN,
-    ALL = WITH_MODEL | DEVICES
+    WITH_MODEL = WITH_INPUTS | TRAIN | EXPLAIN,
+    WITH_DEVICE = WITH_INPUTS | TRAIN | DEVICES,
+    ALL = WITH_MODEL | DEVICES | OPS
 };
 
 typedef struct command {
@@ -29,6 +30,10 @@ static const command commands[] = {
      "with 1.\n\n"},
     {"bench", BENCH, cli_bench, "Time a model, and measure its memory", ""},
     {"inspect", INSPECT, cli_inspect, "Show a model's inputs, outputs and weights, or how it compiles", ""},
+    {"explain", EXPLAIN, cli_explain, "Say what becomes of each node on a device, and list every refusal",
+     "MODEL is an ONNX file, or a folder with model.onnx. It needs no GPU and no inputs, though\n"
+     "NAME=FILE may give an example of any. A model that cannot run exits with 1.\n\n"},
+    {"ops", OPS, cli_ops, "List the operators and their opsets", ""},
     {"train", TRAIN, cli_train, "Train a model on arrays",
      "MODEL is an ONNX file, a folder with model.onnx, or a checkpoint to go on from. A checkpoint's\n"
      "settings hold unless they are given again, and its steps count towards --epochs and --steps.\n"
@@ -55,6 +60,12 @@ typedef enum flag_id {
     PROFILE,
     TRACE,
     STAGE,
+    BISECT,
+    NAMED_DIM,
+    PLANNED_DEVICE,
+    BRIEF,
+    HTML,
+    MARKDOWN,
     LOSS,
     CRITERION,
     TARGET,
@@ -109,12 +120,18 @@ static const struct {
     [DIM] = {"--dim", "NAME=SIZE", WITH_INPUTS, "size a dynamic axis (INPUT:INDEX if unnamed); may repeat"},
     [SEED] = {"--seed", "N", WITH_INPUTS, "seed for generated inputs (default: 0)"},
     [OUTPUT] = {"--output", "NAME", RUN | VERIFY | BENCH, "compute this output only; may repeat"},
-    [SAVE] = {"--save", "FOLDER", RUN, "write each output there as NAME.npy (bfloat16: NAME.pb)"},
+    [SAVE] = {"--save", "FOLDER", RUN, "write each output there as NAME.npy, or NAME.pb if it must"},
     [RUNS] = {"--runs", "N", BENCH, "timed runs (default: about two seconds' worth, at least 5)"},
     [PROFILE] = {"--profile", NULL, BENCH, "list each kernel with its ONNX nodes, time and speed"},
     [TRACE] = {"--trace", "FILE", BENCH, "write one run's kernels as a trace that Perfetto opens"},
     [STAGE] = {"--stage", "STAGE", INSPECT,
                "lower, simplify, recognise, arrange, decompose, plan or kernels"},
+    [BISECT] = {"--bisect", NULL, VERIFY, "find the first node that is wrong or not finite, and the pass"},
+    [NAMED_DIM] = {"--dim", "NAME=SIZE", EXPLAIN, "size a named axis (default: large); may repeat"},
+    [PLANNED_DEVICE] = {"--device", "NAME", EXPLAIN, "auto (default), cpu or cuda, which need not be there"},
+    [BRIEF] = {"--brief", NULL, EXPLAIN, "leave out the lists of steps and nodes"},
+    [HTML] = {"--html", "FILE", EXPLAIN, "write a page that shows the graph, and be brief here"},
+    [MARKDOWN] = {"--markdown", NULL, OPS, "print tables by family"},
     [LOSS] = {"--loss", "OUTPUT", TRAIN, "the output to train on (default: loss, or the only one)", "loss"},
     [CRITERION] = {"--criterion", "NAME", TRAIN,
                    "cross_entropy, mse, l1 or bce, if that output is a prediction", "criterion"},
@@ -156,8 +173,8 @@ static const struct {
     [RESUME] = {"--resume", NULL, TRAIN, "if that checkpoint exists, take it in place of MODEL"},
     [EXPORT] = {"--export", "FILE", TRAIN, "write the trained model, for any runtime"},
     [EXTERNAL_DATA] = {"--external-data", NULL, TRAIN, "put tensors in a second file (default: past 2 GB)"},
-    [DEVICE] = {"--device", "NAME", ALL, "auto (default), cpu, cuda, cuda:N or reference"},
-    [THREADS] = {"--threads", "N", ALL, "CPU threads (default: the cores available)"},
+    [DEVICE] = {"--device", "NAME", WITH_DEVICE, "auto (default), cpu, cuda, cuda:N or reference"},
+    [THREADS] = {"--threads", "N", WITH_DEVICE, "CPU threads (default: the cores available)"},
     [PRECISION] = {"--precision", "NAME", WITH_MODEL,
                    "fp32 (default), tf32, bf16 or fp16, for float32 products"},
     [STRICT] = {"--strict", NULL, WITH_MODEL, "refuse tensor work on the host when the device is a GPU"},
@@ -176,6 +193,7 @@ static void show_overview(void)
          "  tenon run model.onnx --dim seq=128\n"
          "  tenon run model.onnx pixel_values=cat.npy --save results\n"
          "  tenon verify model.onnx --device cuda --json\n"
+         "  tenon explain model.onnx --device cuda --html report.html\n"
          "  tenon train model.onnx x=x.npy labels=y.npy --criterion mse --export trained.onnx\n\n"
          "`tenon COMMAND --help` lists a command's options, and `tenon --version` prints the version.");
 }
@@ -211,7 +229,8 @@ static const command *find_command(const char *name)
             return &commands[i];
     }
     cli_fail(TENON_INVALID_ARGUMENT,
-             "\"%s\" is not a command; start with run, verify, bench, inspect, train or devices, or see "
+             "\"%s\" is not a command; start with run, verify, bench, inspect, explain, ops, train or "
+             "devices, or see "
              "`tenon --help`",
              name);
 }
@@ -253,6 +272,7 @@ static void set_train_flag(cli_train_flags *train, flag_id flag, const char *val
 static void set_flag(cli_arguments *arguments, flag_id flag, const char *value)
 {
     switch (flag) {
+    case NAMED_DIM:
     case DIM: arguments->dims.items[arguments->dims.count++] = value; break;
     case SEED: arguments->seed = cli_parse_number(value, 0, "--seed"); break;
     case OUTPUT: arguments->outputs.items[arguments->outputs.count++] = value; break;
@@ -261,6 +281,11 @@ static void set_flag(cli_arguments *arguments, flag_id flag, const char *value)
     case PROFILE: arguments->profile = true; break;
     case TRACE: arguments->trace = value; break;
     case STAGE: arguments->stage = value; break;
+    case BISECT: arguments->bisect = true; break;
+    case BRIEF: arguments->brief = true; break;
+    case HTML: arguments->html = value; break;
+    case MARKDOWN: arguments->markdown = true; break;
+    case PLANNED_DEVICE:
     case DEVICE: arguments->device = value; break;
     case THREADS: arguments->threads = value; break;
     case PRECISION: arguments->precision = value; break;

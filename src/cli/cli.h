@@ -6,7 +6,7 @@
 
 #include <stdbool.h>
 
-#include "tenon/tenon.h"
+#include "tenon/explain.h"
 
 #define CLI_PRINTF(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
 #define CLI_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
@@ -37,9 +37,9 @@ typedef struct cli_arguments {
     cli_words input_files;                                 /* NAME=FILE, or FILE */
     cli_words dims;                                        /* NAME=SIZE */
     cli_words outputs;
-    const char *device, *threads, *precision, *disable, *save, *stage, *trace; /* NULL if not given */
+    const char *device, *threads, *precision, *disable, *save, *stage, *trace, *html; /* NULL if not given */
     int64_t seed, runs;
-    bool strict, profile;
+    bool strict, profile, bisect, brief, markdown;
     cli_train_flags train;
 } cli_arguments;
 
@@ -54,6 +54,8 @@ int cli_run(const cli_arguments *arguments);
 int cli_verify(const cli_arguments *arguments);
 int cli_bench(const cli_arguments *arguments);
 int cli_inspect(const cli_arguments *arguments);
+int cli_explain(const cli_arguments *arguments);
+int cli_ops(const cli_arguments *arguments);
 int cli_train(const cli_arguments *arguments);
 int cli_devices(const cli_arguments *arguments);
 
@@ -96,6 +98,8 @@ void cli_json_integer(const char *key, int64_t value);
 void cli_json_real(const char *key, double value);     /* null unless finite */
 void cli_json_word(const char *key, const char *word); /* a number, true, false or null, as it stands */
 void cli_json_bool(const char *key, bool value);
+void cli_json_members(const char *object); /* of one that is JSON already, and not empty */
+bool cli_wants_json(void);
 
 /* Sends cli_json_*() to an object in a file instead, until that is closed, with or without --json. */
 void cli_json_open_file(const char *path);
@@ -115,14 +119,15 @@ typedef struct cli_tensors {
 /* Frees those that Tenon allocated. */
 void cli_free_tensors(cli_tensors tensors);
 
+bool cli_is_container(tenon_dtype dtype);
 bool cli_is_float(tenon_dtype dtype);
 int64_t cli_element_count(int rank, const int64_t *shape);
 double cli_element(const tenon_tensor *tensor, int64_t index);
 
-/* An element in full: a 64-bit integer keeps every digit. */
+/* An element in full: a 64-bit integer keeps every digit, and a string is as it is. */
 const char *cli_element_text(const tenon_tensor *tensor, int64_t index);
 
-/* The type must be able to hold `value`; 16-bit floats drop the bits that do not fit. */
+/* The type must be able to hold `value`; narrow floats drop the bits that do not fit. */
 void cli_set_element(tenon_tensor *tensor, int64_t index, double value);
 
 /* Such as "[2, 3]". */
@@ -143,6 +148,9 @@ bool cli_is_folder(const char *path);
 tenon_model *cli_load_model(const cli_arguments *arguments);
 tenon_status cli_open_device(const char *name, const cli_arguments *arguments, tenon_device **out_device,
                              tenon_error *error);
+
+/* The program's options, with room for `spare` more before the end. */
+tenon_option *cli_compile_options(const cli_arguments *arguments, size_t spare);
 cli_session cli_open_session(tenon_model *model, const cli_arguments *arguments);
 void cli_close_session(cli_session *session);
 
@@ -156,6 +164,9 @@ void cli_run_session(const cli_session *session, cli_tensors inputs, cli_tensors
 
 /* The inputs that the user gave as files, and generated ones for the rest. Reports what it used. */
 cli_tensors cli_make_inputs(const tenon_model *model, const cli_arguments *arguments);
+
+/* Only the former, with room for `spare` more. */
+cli_tensors cli_load_inputs(const tenon_model *model, const cli_arguments *arguments, size_t spare);
 
 /* NULL if none has that name. */
 tenon_tensor *cli_find_tensor(cli_tensors tensors, const char *name);
@@ -208,5 +219,17 @@ cli_bounds cli_default_bounds(tenon_dtype dtype);
 
 /* Reads a case's data.json. Returns false if there is no such file, or it sets no bound. */
 bool cli_read_bounds(const char *path, cli_bounds *out_bounds);
+
+/* ---- compare.c and bisect.c. `bounds` may be NULL, for each type's own. ---- */
+
+/* Why `got` is not `want`, or NULL if it is. NaN matches NaN, and only floats may differ at all. */
+const char *cli_find_mismatch(const tenon_tensor *got, const tenon_tensor *want, const cli_bounds *bounds,
+                              double *out_largest_error);
+
+bool cli_is_finite(const tenon_tensor *tensor);
+
+/* Reports the node that spoils `output`, which is wrong or not finite. */
+void cli_bisect(tenon_model *model, const cli_arguments *arguments, cli_tensors inputs, const char *output,
+                const cli_bounds *bounds);
 
 #endif

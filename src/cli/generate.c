@@ -54,6 +54,10 @@ static double next_element(filling fill, int64_t position, uint64_t *state)
 tenon_tensor cli_generate_input(const tenon_value_info *input, const cli_axes *axes, uint64_t seed)
 {
     size_t element_size = tenon_dtype_size(input->dtype);
+    if (input->container)
+        cli_fail(TENON_INVALID_ARGUMENT,
+                 "cannot generate input \"%s\", since it is a %s; give it as %s=FILE.pb", input->name,
+                 tenon_dtype_name(input->container), input->name);
     if (input->rank < 0 || element_size == 0)
         cli_fail(TENON_INVALID_ARGUMENT, "cannot generate input \"%s\", since %s; give it as %s=FILE.npy",
                  input->name,

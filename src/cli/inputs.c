@@ -5,15 +5,15 @@
 
 #include "cli.h"
 
-static bool is_input(const tenon_model *model, const char *name)
+static const tenon_value_info *find_input(const tenon_model *model, const char *name)
 {
     for (tenon_role role = TENON_INPUT; role <= TENON_OPTIONAL_INPUT; role++) {
         for (size_t i = 0; i < tenon_model_value_count(model, role); i++) {
             if (strcmp(tenon_model_value(model, role, i)->name, name) == 0)
-                return true;
+                return tenon_model_value(model, role, i);
         }
     }
-    return false;
+    return NULL;
 }
 
 _Noreturn static void refuse(const tenon_model *model, const char *cause)
@@ -35,7 +35,7 @@ static tenon_tensor load_input(const tenon_model *model, const char *word)
     const char *name = NULL, *path = word;
     for (const char *equals = word; !name && (equals = strchr(equals, '=')); equals++) {
         const char *before = cli_format("%.*s", (int)(equals - word), word);
-        if (is_input(model, before)) {
+        if (find_input(model, before)) {
             name = before;
             path = equals + 1;
         }
@@ -45,12 +45,14 @@ static tenon_tensor load_input(const tenon_model *model, const char *word)
 
     tenon_tensor tensor;
     tenon_error error;
-    cli_check(tenon_tensor_load(path, &tensor, &error), &error);
+    cli_check(name ? tenon_value_load(path, find_input(model, name), &tensor, &error)
+                   : tenon_tensor_load(path, &tensor, &error),
+              &error);
     if (name)
         tensor.name = name;
-    else if (!is_input(model, tensor.name) && tenon_model_value_count(model, TENON_INPUT) == 1)
+    else if (!find_input(model, tensor.name) && tenon_model_value_count(model, TENON_INPUT) == 1)
         tensor.name = tenon_model_value(model, TENON_INPUT, 0)->name;
-    else if (!is_input(model, tensor.name))
+    else if (!find_input(model, tensor.name))
         refuse(model, cli_format("\"%s\" does not say which input it is for", path));
     return tensor;
 }
@@ -96,10 +98,9 @@ static void report_inputs(cli_tensors inputs, size_t given_count)
                  inputs.count - given_count, inputs.items[given_count].name);
 }
 
-cli_tensors cli_make_inputs(const tenon_model *model, const cli_arguments *arguments)
+cli_tensors cli_load_inputs(const tenon_model *model, const cli_arguments *arguments, size_t spare)
 {
-    size_t required = tenon_model_value_count(model, TENON_INPUT);
-    cli_tensors inputs = {CLI_NEW(tenon_tensor, arguments->input_files.count + required), 0};
+    cli_tensors inputs = {CLI_NEW(tenon_tensor, arguments->input_files.count + spare), 0};
     for (size_t i = 0; i < arguments->input_files.count; i++) {
         tenon_tensor tensor = load_input(model, arguments->input_files.items[i]);
         if (cli_find_tensor(inputs, tensor.name))
@@ -107,14 +108,20 @@ cli_tensors cli_make_inputs(const tenon_model *model, const cli_arguments *argum
                      tensor.name);
         inputs.items[inputs.count++] = tensor;
     }
-    cli_tensors given = inputs;
+    return inputs;
+}
+
+cli_tensors cli_make_inputs(const tenon_model *model, const cli_arguments *arguments)
+{
+    size_t required = tenon_model_value_count(model, TENON_INPUT);
+    cli_tensors inputs = cli_load_inputs(model, arguments, required), given = inputs;
     cli_axes axes = cli_size_axes(model, given, arguments->dims);
     report_axes(&axes);
     for (size_t i = 0; i < required; i++) {
         const tenon_value_info *input = tenon_model_value(model, TENON_INPUT, i);
         /* Each has its own stream of numbers, whichever others are generated. */
         uint64_t seed = (uint64_t)arguments->seed * required + i;
-        if (!cli_find_tensor(given, input->name))
+        if (!cli_find_tensor(given, input->name) && !input->may_be_absent)
             inputs.items[inputs.count++] = cli_generate_input(input, &axes, seed);
     }
     report_inputs(inputs, given.count);

@@ -62,7 +62,14 @@ static void report_values(const tenon_model *model, tenon_role role, const char 
         cli_json_open(NULL, '{');
         cli_json_text("name", value->name);
         cli_json_text("dtype", tenon_dtype_name(value->dtype));
-        cli_say("  %s: %s %s", value->name, tenon_dtype_name(value->dtype), report_shape(value));
+        const char *kind = value->may_be_absent ? "optional " : "";
+        if (value->container == TENON_SEQUENCE)
+            kind = cli_format("%ssequence of ", kind);
+        if (value->key_dtype)
+            kind = cli_format("%smap from %s to ", kind, tenon_dtype_name(value->key_dtype));
+        if (*kind)
+            cli_json_text("type", cli_format("%s%s", kind, tenon_dtype_name(value->dtype)));
+        cli_say("  %s: %s%s %s", value->name, kind, tenon_dtype_name(value->dtype), report_shape(value));
         cli_json_close('}');
     }
     cli_json_close(']');

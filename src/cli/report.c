@@ -8,9 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/characters.h"
 #include "cli.h"
-
-#define REPLACEMENT_CHARACTER 0xfffd
 
 /* JSON is held back until the command ends, so that a failure never leaves half a document. */
 static struct {
@@ -29,37 +28,13 @@ static struct {
 
 /* ---- Escaping ---- */
 
-/* Returns the length of the UTF-8 character at `text`, or 0 if there is none. */
-static int decode(const char *text, uint32_t *out_code)
-{
-    static const uint32_t smallest[] = {0, 0, 0x80, 0x800, 0x10000};
-    uint32_t code = (unsigned char)text[0];
-    int length = code < 0x80 ? 1 : code < 0xc0 ? 0 : code < 0xe0 ? 2 : code < 0xf0 ? 3 : code < 0xf8 ? 4 : 0;
-    if (length > 1)
-        code &= 0x7fu >> length;
-    for (int i = 1; i < length; i++) {
-        if ((text[i] & 0xc0) != 0x80)
-            return 0;
-        code = code << 6 | (text[i] & 0x3f);
-    }
-    *out_code = code;
-    return code < smallest[length] || code > 0x10ffff || (code >= 0xd800 && code <= 0xdfff) ? 0 : length;
-}
-
-/* Control characters, and those that break lines or change the direction of writing. */
-static bool is_unsafe(uint32_t code)
-{
-    return code < ' ' || (code >= 0x7f && code <= 0x9f) || (code >= 0x2028 && code <= 0x202e) ||
-           (code >= 0x2066 && code <= 0x2069);
-}
-
 /* `kept` lists the control characters that may pass. */
 static void put_escaped(FILE *stream, const char *text, const char *kept)
 {
     while (*text) {
         uint32_t code;
-        int length = decode(text, &code);
-        if (length && (!is_unsafe(code) || strchr(kept, *text))) {
+        int length = tn_decode_character(text, &code);
+        if (length && (!tn_is_unsafe_character(code) || strchr(kept, *text))) {
             fwrite(text, 1, (size_t)length, stream);
             text += length;
         } else {
@@ -73,9 +48,9 @@ static void put_json_string(const char *text)
     fputc('"', json.stream);
     while (*text) {
         uint32_t code;
-        int length = decode(text, &code);
-        if (!length || is_unsafe(code))
-            fprintf(json.stream, "\\u%04" PRIx32, length ? code : REPLACEMENT_CHARACTER);
+        int length = tn_decode_character(text, &code);
+        if (!length || tn_is_unsafe_character(code))
+            fprintf(json.stream, "\\u%04" PRIx32, length ? code : TN_REPLACEMENT_CHARACTER);
         else
             fprintf(json.stream, "%s%.*s", code == '"' || code == '\\' ? "\\" : "", length, text);
         text += length ? length : 1;
@@ -185,6 +160,17 @@ void cli_json_word(const char *key, const char *word)
         fputs(word, json.stream);
 }
 
+void cli_json_members(const char *object)
+{
+    if (begin_value(NULL))
+        fwrite(object + 1, 1, strlen(object) - 2, json.stream);
+}
+
+bool cli_wants_json(void)
+{
+    return json.stream != NULL;
+}
+
 void cli_json_bool(const char *key, bool value)
 {
     cli_json_word(key, value ? "true" : "false");
@@ -255,19 +241,6 @@ void cli_report_end(void)
         cli_fail(TENON_FILE_ERROR, "cannot write the result: %s", strerror(errno));
 }
 
-static const char *status_name(tenon_status status)
-{
-    switch (status) {
-    case TENON_INVALID_ARGUMENT: return "invalid_argument";
-    case TENON_INVALID_MODEL: return "invalid_model";
-    case TENON_UNSUPPORTED: return "unsupported";
-    case TENON_OUT_OF_MEMORY: return "out_of_memory";
-    case TENON_FILE_ERROR: return "file_error";
-    case TENON_DEVICE_ERROR: return "device_error";
-    default: return "internal_error";
-    }
-}
-
 void cli_fail(tenon_status status, const char *format, ...)
 {
     char message[4096];
@@ -277,7 +250,7 @@ void cli_fail(tenon_status status, const char *format, ...)
     va_end(arguments);
     if (diverted.path ? diverted.stream : json.stream) {
         json.stream = stdout;
-        printf("{\"error\": {\"status\": \"%s\", \"message\": ", status_name(status));
+        printf("{\"error\": {\"status\": \"%s\", \"message\": ", tenon_status_name(status));
         put_json_string(message);
         puts("}}");
     }

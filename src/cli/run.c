@@ -43,7 +43,12 @@ static void report_first_elements(const tenon_tensor *tensor, int64_t count)
     for (int64_t i = 0; i < count && i < SHOWN_ELEMENTS; i++) {
         double value = cli_element(tensor, i);
         const char *full = cli_element_text(tensor, i);
-        cli_json_word(NULL, isfinite(value) ? full : "null");
+        if (tensor->dtype == TENON_STRING) {
+            cli_json_text(NULL, full);
+            full = cli_format("\"%.60s\"", full);
+        } else {
+            cli_json_word(NULL, isfinite(value) ? full : "null");
+        }
         text = cli_format("%s %s", text, cli_is_float(tensor->dtype) ? cli_format("%.6g", value) : full);
     }
     cli_json_close(']');
@@ -55,10 +60,11 @@ static void report_first_elements(const tenon_tensor *tensor, int64_t count)
 static void report_output(const tenon_tensor *tensor, const char *path)
 {
     int64_t count = cli_element_count(tensor->rank, tensor->shape);
-    summary facts = summarise(tensor, count);
+    int64_t numbers = tensor->dtype == TENON_STRING ? 0 : count;
+    summary facts = summarise(tensor, numbers);
     cli_say("%s: %s %s%s%s%s", tensor->name, tenon_dtype_name(tensor->dtype),
             cli_shape_text(tensor->rank, tensor->shape),
-            count > 1 && count > facts.not_finite
+            numbers > 1 && numbers > facts.not_finite
                 ? cli_format(", min %.6g, max %.6g, mean %.6g", facts.least, facts.most, facts.mean)
                 : "",
             facts.not_finite ? cli_format(", %" PRId64 " not finite", facts.not_finite) : "",
@@ -113,8 +119,8 @@ static void save_outputs(cli_tensors outputs, const char *folder, const char **o
     make_folder(folder);
     for (size_t i = 0; i < outputs.count; i++) {
         const tenon_tensor *tensor = &outputs.items[i];
-        const char *stem = file_stem(tensor->name),
-                   *extension = tensor->dtype == TENON_BFLOAT16 ? "pb" : "npy";
+        bool has_npy_type = tensor->dtype < TENON_BFLOAT16 && tensor->dtype != TENON_STRING;
+        const char *stem = file_stem(tensor->name), *extension = has_npy_type ? "npy" : "pb";
         out_paths[i] = cli_format("%s/%s.%s", folder, stem, extension);
         for (int copy = 2; is_taken(out_paths, i, out_paths[i]); copy++)
             out_paths[i] = cli_format("%s/%s-%d.%s", folder, stem, copy, extension);
@@ -123,13 +129,44 @@ static void save_outputs(cli_tensors outputs, const char *folder, const char **o
     }
 }
 
+/* Adds the tensors in `value` to the list, or only counts them if that has no items yet. */
+static void list_tensors(const tenon_tensor *value, const char *name, cli_tensors *list)
+{
+    for (int64_t i = 0; cli_is_container(value->dtype) && i < value->shape[0]; i++)
+        list_tensors((const tenon_tensor *)value->data + i,
+                     value->dtype == TENON_MAP ? cli_format("%s.%s", name, i ? "values" : "keys")
+                                               : cli_format("%s.%" PRId64, name, i),
+                     list);
+    if (list->items &&
+        (value->dtype == TENON_UNDEFINED || (cli_is_container(value->dtype) && !value->shape[0])))
+        cli_say("%s: %s", name, value->dtype ? "an empty sequence" : "absent");
+    if (value->dtype == TENON_UNDEFINED || cli_is_container(value->dtype))
+        return;
+    if (list->items)
+        list->items[list->count] =
+            (tenon_tensor){name, value->dtype, value->rank, value->shape, NULL, value->data};
+    list->count++;
+}
+
+static cli_tensors tensors_among(cli_tensors values)
+{
+    cli_tensors list = {0};
+    for (size_t i = 0; i < values.count; i++)
+        list_tensors(&values.items[i], values.items[i].name, &list);
+    list = (cli_tensors){CLI_NEW(tenon_tensor, list.count)};
+    for (size_t i = 0; i < values.count; i++)
+        list_tensors(&values.items[i], values.items[i].name, &list);
+    return list;
+}
+
 int cli_run(const cli_arguments *arguments)
 {
     tenon_model *model = cli_load_model(arguments);
     cli_session session = cli_open_session(model, arguments);
     cli_json_text("device", tenon_device_name(session.device));
-    cli_tensors inputs = cli_make_inputs(model, arguments), outputs = cli_choose_outputs(model, arguments);
-    cli_run_session(&session, inputs, outputs);
+    cli_tensors inputs = cli_make_inputs(model, arguments), values = cli_choose_outputs(model, arguments);
+    cli_run_session(&session, inputs, values);
+    cli_tensors outputs = tensors_among(values);
 
     const char **paths = CLI_NEW(const char *, outputs.count);
     if (arguments->save)
@@ -140,7 +177,7 @@ int cli_run(const cli_arguments *arguments)
     cli_json_close(']');
 
     cli_free_tensors(inputs);
-    cli_free_tensors(outputs);
+    cli_free_tensors(values);
     cli_close_session(&session);
     tenon_model_free(model);
     return 0;

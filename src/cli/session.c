@@ -27,17 +27,22 @@ tenon_status cli_open_device(const char *name, const cli_arguments *arguments, t
     return tenon_device_open(name, arguments->threads ? options : NULL, out_device, error);
 }
 
-cli_session cli_open_session(tenon_model *model, const cli_arguments *arguments)
+tenon_option *cli_compile_options(const cli_arguments *arguments, size_t spare)
 {
-    tenon_option options[4] = {0}, *option = options;
+    tenon_option *options = CLI_NEW(tenon_option, 4 + spare), *option = options;
     if (arguments->precision)
         *option++ = (tenon_option){"precision", arguments->precision};
     if (arguments->strict)
         *option++ = (tenon_option){"strict", "true"};
     if (arguments->disable)
         *option++ = (tenon_option){"disable", arguments->disable};
-    const char *device = arguments->device ? arguments->device : "auto";
+    return options;
+}
 
+cli_session cli_open_session(tenon_model *model, const cli_arguments *arguments)
+{
+    const tenon_option *options = cli_compile_options(arguments, 0);
+    const char *device = arguments->device ? arguments->device : "auto";
     cli_session session = {0};
     tenon_error error;
     cli_check(cli_open_device(device, arguments, &session.device, &error), &error);

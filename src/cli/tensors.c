@@ -13,10 +13,37 @@ void cli_free_tensors(cli_tensors tensors)
         tenon_tensor_free(&tensors.items[i]);
 }
 
+/* A float of 16 bits or fewer. The exponent has the bits that the sign and the fraction leave. */
+typedef struct small_float {
+    tenon_dtype dtype;
+    int bits, fraction_bits, bias;
+    enum { AS_IN_IEEE, ALL_ONES_IS_NAN, MINUS_ZERO_IS_NAN, ALWAYS_FINITE } specials;
+} small_float;
+
+static const small_float *find_small_float(tenon_dtype dtype)
+{
+    static const small_float formats[] = {
+        {TENON_FLOAT16, 16, 10, 15, AS_IN_IEEE},         {TENON_BFLOAT16, 16, 7, 127, AS_IN_IEEE},
+        {TENON_FLOAT8_E4M3FN, 8, 3, 7, ALL_ONES_IS_NAN}, {TENON_FLOAT8_E4M3FNUZ, 8, 3, 8, MINUS_ZERO_IS_NAN},
+        {TENON_FLOAT8_E5M2, 8, 2, 15, AS_IN_IEEE},       {TENON_FLOAT8_E5M2FNUZ, 8, 2, 16, MINUS_ZERO_IS_NAN},
+        {TENON_FLOAT4_E2M1FN, 4, 1, 1, ALWAYS_FINITE},
+    };
+    for (size_t i = 0; i < CLI_COUNT_OF(formats); i++) {
+        if (formats[i].dtype == dtype)
+            return &formats[i];
+    }
+    return NULL;
+}
+
+bool cli_is_container(tenon_dtype dtype)
+{
+    return dtype == TENON_SEQUENCE || dtype == TENON_MAP;
+}
+
 bool cli_is_float(tenon_dtype dtype)
 {
-    return dtype == TENON_FLOAT16 || dtype == TENON_BFLOAT16 || dtype == TENON_FLOAT32 ||
-           dtype == TENON_FLOAT64;
+    return dtype == TENON_FLOAT32 || dtype == TENON_FLOAT64 || dtype == TENON_FLOAT8_E8M0FNU ||
+           find_small_float(dtype);
 }
 
 /* Saturates, so that an absurd shape fails when it is allocated. */
@@ -30,32 +57,44 @@ int64_t cli_element_count(int rank, const int64_t *shape)
     return count;
 }
 
-/* float16 and bfloat16 are each a sign, an exponent and `fraction_bits` of fraction. */
-static double from_16_bits(uint16_t bits, int fraction_bits)
+static double decode(const small_float *format, int code)
 {
-    int top = 0x7fff >> fraction_bits, exponent = (bits & 0x7fff) >> fraction_bits, bias = top / 2;
-    double fraction = ldexp(bits & ((1 << fraction_bits) - 1), -fraction_bits);
-    double magnitude = exponent == top ? (fraction != 0 ? NAN : INFINITY)
-                       : exponent == 0 ? ldexp(fraction, 1 - bias)
-                                       : ldexp(1 + fraction, exponent - bias);
-    return bits >> 15 ? -magnitude : magnitude;
+    int sign = 1 << (format->bits - 1), magnitude = code & (sign - 1), one = 1 << format->fraction_bits;
+    int exponent = magnitude / one, fraction = magnitude % one;
+    double value =
+        ldexp(exponent ? one + fraction : 2 * fraction, exponent - format->bias - format->fraction_bits);
+    if (format->specials == AS_IN_IEEE && magnitude >= sign - one)
+        value = fraction ? NAN : INFINITY;
+    if ((format->specials == ALL_ONES_IS_NAN && magnitude == sign - 1) ||
+        (format->specials == MINUS_ZERO_IS_NAN && code == sign))
+        value = NAN;
+    return code & sign ? -value : value;
 }
 
-static uint16_t to_16_bits(double value, int fraction_bits)
+static int encode(const small_float *format, double value)
 {
-    int bias = (0x7fff >> fraction_bits) / 2, exponent;
+    int exponent;
     double fraction = 2 * frexp(fabs(value), &exponent) - 1;
-    exponent += bias - 1;
+    exponent += format->bias - 1;
     if (value == 0 || exponent <= 0)
         return 0;
-    return (uint16_t)((value < 0) << 15 | exponent << fraction_bits | (int)ldexp(fraction, fraction_bits));
+    return (value < 0) << (format->bits - 1) | exponent << format->fraction_bits |
+           (int)ldexp(fraction, format->fraction_bits);
 }
 
 double cli_element(const tenon_tensor *tensor, int64_t index)
 {
+    const small_float *format = tensor->dtype == TENON_FLOAT32 ? NULL : find_small_float(tensor->dtype);
+    if (format)
+        return decode(format, format->bits == 16 ? ELEMENT(uint16_t) : ELEMENT(uint8_t));
     switch (tensor->dtype) {
-    case TENON_FLOAT16: return from_16_bits(ELEMENT(uint16_t), 10);
-    case TENON_BFLOAT16: return from_16_bits(ELEMENT(uint16_t), 7);
+    case TENON_STRING: return NAN;
+    case TENON_FLOAT8_E8M0FNU:
+        return ELEMENT(uint8_t) == UINT8_MAX ? NAN : ldexp(1, ELEMENT(uint8_t) - INT8_MAX);
+    case TENON_UINT4: return ELEMENT(uint8_t) & 15;
+    case TENON_UINT2: return ELEMENT(uint8_t) & 3;
+    case TENON_INT4: return ((ELEMENT(uint8_t) & 15) ^ 8) - 8;
+    case TENON_INT2: return ((ELEMENT(uint8_t) & 3) ^ 2) - 2;
     case TENON_FLOAT32: return ELEMENT(float);
     case TENON_FLOAT64: return ELEMENT(double);
     case TENON_INT8: return ELEMENT(int8_t);
@@ -71,6 +110,8 @@ double cli_element(const tenon_tensor *tensor, int64_t index)
 
 const char *cli_element_text(const tenon_tensor *tensor, int64_t index)
 {
+    if (tensor->dtype == TENON_STRING)
+        return ELEMENT(const char *);
     if (tensor->dtype == TENON_INT64)
         return cli_format("%" PRId64, ELEMENT(int64_t));
     if (tensor->dtype == TENON_UINT64)
@@ -82,10 +123,13 @@ const char *cli_element_text(const tenon_tensor *tensor, int64_t index)
 void cli_set_element(tenon_tensor *tensor, int64_t index, double value)
 {
     size_t size = tenon_dtype_size(tensor->dtype);
-    int64_t integer = (int64_t)value;
+    const small_float *format = find_small_float(tensor->dtype);
+    int64_t integer = format ? encode(format, value) : (int64_t)value;
     switch (tensor->dtype) {
-    case TENON_FLOAT16: ELEMENT(uint16_t) = to_16_bits(value, 10); break;
-    case TENON_BFLOAT16: ELEMENT(uint16_t) = to_16_bits(value, 7); break;
+    case TENON_STRING: ELEMENT(const char *) = cli_format("%g", value); break;
+    case TENON_FLOAT8_E8M0FNU:
+        ELEMENT(uint8_t) = (uint8_t)(INT8_MAX + (value == 0 ? 0 : ilogb(value)));
+        break;
     case TENON_FLOAT32: ELEMENT(float) = (float)value; break;
     case TENON_FLOAT64: ELEMENT(double) = value; break;
     default: memcpy((char *)tensor->data + (size_t)index * size, &integer, size); /* the low bytes */

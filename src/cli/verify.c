@@ -2,8 +2,6 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fnmatch.h>
-#include <inttypes.h>
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -16,64 +14,11 @@ typedef struct verifier {
     bool has_bounds; /* the case's own, in place of each type's */
     cli_bounds bounds;
     size_t compared, failed;
+
+    /* For --bisect: the first output that is wrong or not finite, and its inputs. */
+    const char *suspect;
+    cli_tensors suspect_inputs;
 } verifier;
-
-/* ---- Comparing ---- */
-
-static double largest_finite_magnitude(const tenon_tensor *tensor, int64_t count)
-{
-    double largest = 0;
-    for (int64_t i = 0; i < count; i++) {
-        double magnitude = fabs(cli_element(tensor, i));
-        if (isfinite(magnitude) && magnitude > largest)
-            largest = magnitude;
-    }
-    return largest;
-}
-
-static const char *position_text(const tenon_tensor *tensor, int64_t index)
-{
-    int64_t *position = CLI_NEW(int64_t, (size_t)tensor->rank);
-    for (int axis = tensor->rank - 1; axis >= 0; axis--) {
-        position[axis] = index % tensor->shape[axis];
-        index /= tensor->shape[axis];
-    }
-    return cli_shape_text(tensor->rank, position);
-}
-
-/* Why `got` is not `want`, or NULL if it is. NaN matches NaN, and integers must be equal. */
-static const char *find_mismatch(const tenon_tensor *got, const tenon_tensor *want, cli_bounds bounds,
-                                 double *out_largest_error)
-{
-    const char *got_shape = cli_shape_text(got->rank, got->shape);
-    const char *wanted_shape = cli_shape_text(want->rank, want->shape);
-    *out_largest_error = NAN;
-    if (got->dtype != want->dtype || strcmp(got_shape, wanted_shape) != 0)
-        return cli_format("%s %s, not %s %s", tenon_dtype_name(got->dtype), got_shape,
-                          tenon_dtype_name(want->dtype), wanted_shape);
-
-    int64_t count = cli_element_count(want->rank, want->shape), wrong = 0, first_wrong = 0;
-    int64_t size = (int64_t)tenon_dtype_size(want->dtype);
-    double slack = bounds.absolute + bounds.peak * largest_finite_magnitude(want, count);
-    *out_largest_error = 0;
-    for (int64_t i = 0; i < count; i++) {
-        if (memcmp((char *)got->data + i * size, (char *)want->data + i * size, (size_t)size) == 0)
-            continue;
-        double value = cli_element(got, i), wanted = cli_element(want, i), error = fabs(value - wanted);
-        if (isnan(value) && isnan(wanted))
-            continue;
-        *out_largest_error = fmax(*out_largest_error, isnan(error) ? INFINITY : error);
-        bool close =
-            cli_is_float(want->dtype) && isfinite(error) && error <= slack + bounds.relative * fabs(wanted);
-        if (!close && wrong++ == 0)
-            first_wrong = i;
-    }
-    if (wrong == 0)
-        return NULL;
-    return cli_format("%" PRId64 " of %" PRId64 " differ, first at %s: %s for %s", wrong, count,
-                      position_text(want, first_wrong), cli_element_text(got, first_wrong),
-                      cli_element_text(want, first_wrong));
-}
 
 /* Runs the model and judges each of `wanted`. `data_set` is NULL when the reference gave them. */
 static void check(verifier *job, const char *data_set, cli_tensors inputs, cli_tensors wanted)
@@ -84,9 +29,13 @@ static void check(verifier *job, const char *data_set, cli_tensors inputs, cli_t
     cli_run_session(&job->session, inputs, got);
     for (size_t i = 0; i < got.count; i++) {
         const tenon_tensor *want = &wanted.items[i];
-        cli_bounds bounds = job->has_bounds ? job->bounds : cli_default_bounds(want->dtype);
         double largest_error;
-        const char *mismatch = find_mismatch(&got.items[i], want, bounds, &largest_error);
+        const char *mismatch =
+            cli_find_mismatch(&got.items[i], want, job->has_bounds ? &job->bounds : NULL, &largest_error);
+        if (job->arguments->bisect && !job->suspect && (mismatch || !cli_is_finite(&got.items[i]))) {
+            job->suspect = cli_format("%s", want->name);
+            job->suspect_inputs = inputs;
+        }
         job->compared++;
         job->failed += mismatch != NULL;
 
@@ -106,7 +55,8 @@ static void check(verifier *job, const char *data_set, cli_tensors inputs, cli_t
         cli_json_close('}');
     }
     cli_free_tensors(got);
-    cli_free_tensors(inputs);
+    if (job->suspect_inputs.items != inputs.items)
+        cli_free_tensors(inputs);
     cli_free_tensors(wanted);
 }
 
@@ -129,17 +79,13 @@ static cli_words list_folder(const char *folder, const char *pattern)
     return names;
 }
 
-/* A tensor with no name goes by the number in its file's name. Optional inputs count after the others. */
-static const char *name_by_position(const tenon_model *model, tenon_role role, const char *path)
+/* The value that the number in a file's name stands for, or NULL. Optional inputs count after the others. */
+static const tenon_value_info *value_by_position(const tenon_model *model, tenon_role role, const char *path)
 {
     size_t index = strtoul(strrchr(path, '_') + 1, NULL, 10), count = tenon_model_value_count(model, role);
     const tenon_value_info *value = tenon_model_value(model, role, index);
-    if (!value && role == TENON_INPUT)
-        value = tenon_model_value(model, TENON_OPTIONAL_INPUT, index - count);
-    if (!value)
-        cli_fail(TENON_INVALID_ARGUMENT, "\"%s\" has no name, and its number is past the model's last %s",
-                 path, role == TENON_INPUT ? "input" : "output");
-    return value->name;
+    return value || role != TENON_INPUT ? value
+                                        : tenon_model_value(model, TENON_OPTIONAL_INPUT, index - count);
 }
 
 static cli_tensors load_tensors(const tenon_model *model, const char *folder, tenon_role role)
@@ -149,9 +95,15 @@ static cli_tensors load_tensors(const tenon_model *model, const char *folder, te
     for (size_t i = 0; i < files.count; i++) {
         const char *path = cli_format("%s/%s", folder, files.items[i]);
         tenon_error error;
-        cli_check(tenon_tensor_load(path, &tensors.items[i], &error), &error);
-        if (!*tensors.items[i].name)
-            tensors.items[i].name = name_by_position(model, role, path);
+        const tenon_value_info *value = value_by_position(model, role, path);
+        cli_check(tenon_value_load(path, value ? value : &(tenon_value_info){""}, &tensors.items[i], &error),
+                  &error);
+        if (*tensors.items[i].name)
+            continue;
+        if (!value)
+            cli_fail(TENON_INVALID_ARGUMENT, "\"%s\" has no name, and its number is past the model's last %s",
+                     path, role == TENON_INPUT ? "input" : "output");
+        tensors.items[i].name = value->name;
     }
     return tensors;
 }
@@ -231,6 +183,12 @@ int cli_verify(const cli_arguments *arguments)
             data_sets.count ? "the case's" : "the reference evaluator's");
     cli_json_bool("passed", job.failed == 0);
     cli_close_session(&job.session);
+    if (job.suspect)
+        cli_bisect(job.model, arguments, job.suspect_inputs, job.suspect,
+                   job.has_bounds ? &job.bounds : NULL);
+    else if (arguments->bisect)
+        cli_say("bisect: every output is right and finite, so there is nothing to find");
+    cli_free_tensors(job.suspect_inputs);
     tenon_model_free(job.model);
     return job.failed ? CLI_MISMATCH : 0;
 }

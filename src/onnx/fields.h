@@ -97,6 +97,9 @@ enum {
     TENSOR_IS_EXTERNAL = 14
 };
 
+/* SequenceProto and OptionalProto agree in these. */
+enum { CONTAINER_TENSOR = 3, CONTAINER_SEQUENCE = 5 };
+
 enum { SPARSE_VALUES = 1, SPARSE_INDICES = 2, SPARSE_SHAPE = 3 };
 
 #endif

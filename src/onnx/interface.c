@@ -41,6 +41,69 @@ void tn_add_parts(tenon_model *model)
     model->has_parts = model->hidden_input_count || model->hidden_output_count;
 }
 
+typedef struct extension {
+    tenon_model *model;
+    const char *const *names;
+} extension;
+
+static void extend_outputs(void *argument)
+{
+    const extension *job = argument;
+    tenon_model *model = job->model;
+    tn_arena *arena = &model->arena;
+    tn_onnx_graph *graph = &model->graph;
+    tn_map defined = {0}, listed = {0};
+    for (int n = 0; n < graph->node_count; n++) {
+        for (int i = 0; i < graph->nodes[n].output_count; i++)
+            tn_map_put_name(arena, &defined, graph->nodes[n].outputs[i], graph);
+    }
+    TN_LIST(tn_onnx_value) outputs = {0};
+    for (int i = 0; i < graph->output_count - model->parent->hidden_output_count; i++) {
+        TN_PUSH(arena, &outputs, graph->outputs[i]);
+        tn_map_put_name(arena, &listed, graph->outputs[i].info.name, graph);
+    }
+    for (const char *const *name = job->names; *name; name++) {
+        if (tn_map_get_name(&listed, *name))
+            continue;
+        if (!**name || !tn_map_get_name(&defined, *name))
+            tn_raise(arena, TENON_INVALID_ARGUMENT, "no node of the main graph gives \"%.200s\"", *name);
+        TN_PUSH(arena, &outputs, (tn_onnx_value){{tn_format(arena, "%s", *name), .rank = -1}});
+        tn_map_put_name(arena, &listed, *name, graph);
+    }
+    model->values[TENON_OUTPUT] = (tn_value_infos){0};
+    for (int i = 0; i < outputs.count; i++)
+        TN_PUSH(arena, &model->values[TENON_OUTPUT], outputs.items[i].info);
+    graph->outputs = outputs.items;
+    graph->output_count = outputs.count;
+    model->hidden_output_count = add_parts(arena, &graph->outputs, &graph->output_count);
+}
+
+tenon_status tenon_model_add_outputs(tenon_model *model, const char *const *names, tenon_model **out_model,
+                                     tenon_error *error)
+{
+    if (out_model)
+        *out_model = NULL;
+    if (!model || !names || !out_model)
+        return tn_error(error, TENON_INVALID_ARGUMENT,
+                        "tenon_model_add_outputs needs a model, names and an out_model");
+    extension job = {.names = names};
+    TN_CHECK(tn_model_create(model, &job.model, error));
+    job.model->source = model->source;
+    job.model->external_tensors = model->external_tensors;
+    job.model->has_parts = model->has_parts;
+    job.model->hidden_input_count = model->hidden_input_count;
+    job.model->graph = model->graph;
+    job.model->properties = model->properties;
+    job.model->metadata = model->metadata;
+    memcpy(job.model->values, model->values, sizeof model->values);
+    tenon_status status = tn_try(&job.model->arena, extend_outputs, &job, error);
+    if (status == TENON_OK)
+        *out_model = job.model;
+    else
+        tenon_model_free(job.model);
+    return status;
+}
+
 tn_value tn_assemble_input(tn_builder *b, const tn_onnx_graph *graph, const tn_value *inputs, int index)
 {
     const tn_onnx_value *declared = &graph->inputs[index];

@@ -5,6 +5,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "base/integer.h"
 
@@ -20,6 +21,8 @@ static const char *const type_codes[TN_DTYPE_LIMIT] = {
 
 typedef struct parser {
     tn_arena *arena;
+    int64_t string_width; /* the characters in each element, if those are strings */
+    int character_bytes;
     const char *next; /* in a zero-terminated copy of the dictionary */
 } parser;
 
@@ -68,9 +71,14 @@ static tn_dtype parse_dtype(parser *text, bool *out_big_endian)
         if (type_codes[dtype] && strcmp(type_codes[dtype], code) == 0)
             return (tn_dtype)dtype;
     }
+    if ((*code == 'U' || *code == 'S') && code[1] >= '0' && code[1] <= '9') {
+        text->character_bytes = *code == 'U' ? 4 : 1;
+        text->string_width = tn_min(strtoll(code + 1, NULL, 10), INT32_MAX);
+        return TENON_STRING;
+    }
     tn_raise(text->arena, TENON_UNSUPPORTED, "the .npy file holds the type \"%.40s\"; %s", descr,
              strcmp(code, "V2") == 0 ? "if that is bfloat16, which .npy cannot name, save it as a .pb file"
-                                     : "save bools, integers or floats");
+                                     : "save bools, integers, floats, or strings with astype(str)");
 }
 
 static void parse_shape(parser *text, tenon_tensor *tensor)
@@ -132,6 +140,38 @@ bool tn_is_npy(tn_file file)
     return file.size >= MAGIC_BYTES && memcmp(file.bytes, MAGIC, MAGIC_BYTES) == 0;
 }
 
+static char *put_character(char *next, uint32_t code)
+{
+    int following = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
+    *next++ = (char)(following ? (0xff80u >> following | code >> 6 * following) & 0xff : code);
+    while (following--)
+        *next++ = (char)(0x80 | (code >> 6 * following & 0x3f));
+    return next;
+}
+
+/* Each string is padded with zeros to one width, as bytes or as UTF-32. */
+static void read_strings(const parser *text, const uint8_t *from, bool big_endian, tenon_tensor *tensor)
+{
+    int64_t count = tn_element_count(tensor->rank, tensor->shape);
+    char **strings = TN_NEW(text->arena, char *, count);
+    tenon_tensor stored = *tensor;
+    for (int64_t i = 0; i < count; i++) {
+        char *next = strings[i] = TN_NEW(text->arena, char, text->string_width * text->character_bytes + 1);
+        for (int64_t k = 0; k < text->string_width; k++, from += text->character_bytes) {
+            uint32_t code = 0;
+            memcpy(&code, from, (size_t)text->character_bytes);
+            if (text->character_bytes == 1)
+                *next++ = (char)code;
+            else
+                next = put_character(next, big_endian ? __builtin_bswap32(code) : code);
+        }
+    }
+    stored.data = (void *)strings;
+    tensor->data = tn_arena_allocate(text->arena, (size_t)count, sizeof(char *));
+    tensor->strides = NULL;
+    tn_tensor_pack(&stored, tensor->data);
+}
+
 tenon_tensor tn_npy_read(tn_arena *arena, tn_file file, bool *out_big_endian)
 {
     uint32_t length = 0;
@@ -147,11 +187,19 @@ tenon_tensor tn_npy_read(tn_arena *arena, tn_file file, bool *out_big_endian)
     if (length > file.size - start)
         damaged(arena, "is cut off");
 
-    parser text = {arena, memcpy(TN_NEW(arena, char, (size_t)length + 1), file.bytes + start, length)};
+    parser text = {arena,
+                   .next = memcpy(TN_NEW(arena, char, (size_t)length + 1), file.bytes + start, length)};
     tenon_tensor tensor = parse_dictionary(&text, out_big_endian);
-    if (tn_tensor_bytes(&tensor) > file.size - start - length)
+    bool has_text = tensor.dtype == TENON_STRING;
+    int64_t each = has_text ? tn_max(text.string_width * text.character_bytes, 1)
+                            : (int64_t)tenon_dtype_size(tensor.dtype);
+    if ((size_t)tn_saturating_multiply(tn_element_count(tensor.rank, tensor.shape), each) >
+        file.size - start - length)
         damaged(arena, "is cut off");
     tensor.data = (void *)(file.bytes + start + length);
+    if (has_text)
+        read_strings(&text, tensor.data, *out_big_endian, &tensor);
+    *out_big_endian &= !has_text;
     return tensor;
 }
 

@@ -43,8 +43,3 @@ tenon_status tenon_program_inspect(tenon_program *program, const tenon_tensor *i
     tn_arena_free(&job.arena);
     return status;
 }
-
-void tenon_text_free(char *text)
-{
-    tn_free(text);
-}

@@ -331,13 +331,8 @@ tenon_status tn_show_stage(tenon_program *program, const tn_request *request, co
     tn_arena arena = {0};
     compilation c = {program, request, &arena, .stage = stage, .text = {.arena = &arena}};
     tenon_status status = tn_try(&arena, compile, &c, error);
-    if (status == TENON_OK) {
-        *out_text = tn_allocate(c.text.length + 1);
-        if (*out_text)
-            memcpy(*out_text, tn_text_string(&c.text), c.text.length + 1);
-        else
-            status = tn_out_of_memory(error);
-    }
+    if (status == TENON_OK)
+        status = tn_export_text(&c.text, out_text, error);
     tn_arena_free(&arena);
     return status;
 }

@@ -139,6 +139,10 @@ typedef struct tenon_model tenon_model;
  * program made from it, is alive. */
 TENON_API tenon_status tenon_model_load(const char *path, tenon_model **out_model, tenon_error *error);
 
+/* The same, for looking at a model whose weights have not been downloaded. If external data is missing, the
+ * model can be listed and explained, and compiling it gives the error that tenon_model_load() would have. */
+TENON_API tenon_status tenon_model_load_graph(const char *path, tenon_model **out_model, tenon_error *error);
+
 /* Reads a model from a copy of `bytes`. External data is looked for in `folder`, or refused if that is
  * NULL. */
 TENON_API tenon_status tenon_model_load_bytes(const void *bytes, size_t size, const char *folder,

@@ -76,12 +76,14 @@ static PyObject *wrap_model(tenon_model *model)
 static PyObject *load_model(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     const char *path;
-    if (!PyArg_ParseTuple(arguments, "y", &path))
+    int may_lack_weights = 0;
+    if (!PyArg_ParseTuple(arguments, "y|p", &path, &may_lack_weights))
         return NULL;
     tenon_model *model;
     tenon_error error;
     PyThreadState *thread = PyEval_SaveThread();
-    tenon_status status = tenon_model_load(path, &model, &error);
+    tenon_status status =
+        (may_lack_weights ? tenon_model_load_graph : tenon_model_load)(path, &model, &error);
     PyEval_RestoreThread(thread);
     return status == TENON_OK ? wrap_model(model) : ext_raise_error(&error);
 }

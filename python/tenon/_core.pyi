@@ -18,7 +18,7 @@ INPUT: int
 OPTIONAL_INPUT: int
 OUTPUT: int
 
-def load_model(path: bytes, /) -> _Model: ...
+def load_model(path: bytes, may_lack_weights: bool = False, /) -> _Model: ...
 def load_model_bytes(data: bytes | bytearray | memoryview, folder: bytes, /) -> _Model:
     """An empty `folder` refuses external data."""
 

@@ -141,7 +141,7 @@ def explain(
     """
     if not isinstance(dims, (Mapping, type(None))):
         raise InvalidArgumentError(f"dims must map the names of axes to sizes, not {dims!r}")
-    model = _load(path_or_bytes, SessionOptions())
+    model = _load(path_or_bytes, SessionOptions(), may_lack_weights=True)
     options = _compile_options(strict, precision, state or {}, "")
     for name, size in (dims or {}).items():
         options += ((b"dim:" + _name_bytes(name), str(size).encode()),)

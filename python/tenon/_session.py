@@ -31,9 +31,11 @@ def _path_bytes(path: str | os.PathLike[str]) -> bytes:
     return encoded
 
 
-def _load(source: object, options: SessionOptions) -> "_core._Model":
+def _load(
+    source: object, options: SessionOptions, may_lack_weights: bool = False
+) -> "_core._Model":
     if isinstance(source, (str, os.PathLike)):
-        return _core.load_model(_path_bytes(source))
+        return _core.load_model(_path_bytes(source), may_lack_weights)
     if isinstance(source, (bytes, bytearray, memoryview)):
         folder = options._entries.get(_compatibility.EXTERNAL_DATA_FOLDER_KEY, "")
         content = source if memoryview(source).c_contiguous else bytes(source)

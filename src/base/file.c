@@ -45,6 +45,15 @@ tenon_status tn_file_map(const char *path, tn_file *out_file, tenon_error *error
     return cause ? file_error(error, "read", path, cause) : TENON_OK;
 }
 
+tenon_status tn_file_map_zeros(size_t size, tn_file *out_file, tenon_error *error)
+{
+    void *bytes = mmap(NULL, size, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (bytes == MAP_FAILED)
+        return tn_out_of_memory(error);
+    *out_file = (tn_file){bytes, size};
+    return TENON_OK;
+}
+
 void tn_file_unmap(tn_file *file)
 {
     if (file->bytes)

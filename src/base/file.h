@@ -14,6 +14,10 @@ typedef struct tn_file {
 
 /* Maps a regular file, read-only. The error names the path. */
 tenon_status tn_file_map(const char *path, tn_file *out_file, tenon_error *error);
+
+/* Zeros that take no memory. */
+tenon_status tn_file_map_zeros(size_t size, tn_file *out_file, tenon_error *error);
+
 void tn_file_unmap(tn_file *file);
 
 /* Says that a stretch of a mapped file has been copied and need not stay in this process's memory. It is

@@ -14,9 +14,10 @@ tenon_model *cli_load_model(const cli_arguments *arguments)
     const char *path = arguments->model;
     tenon_model *model;
     tenon_error error;
-    cli_check(
-        tenon_model_load(cli_is_folder(path) ? cli_format("%s/model.onnx", path) : path, &model, &error),
-        &error);
+    path = cli_is_folder(path) ? cli_format("%s/model.onnx", path) : path;
+    bool only_looks =
+        arguments->command == cli_explain || (arguments->command == cli_inspect && !arguments->stage);
+    cli_check((only_looks ? tenon_model_load_graph : tenon_model_load)(path, &model, &error), &error);
     return model;
 }
 

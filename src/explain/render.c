@@ -99,7 +99,7 @@ static void print_brief(tn_text *text, const tenon_report *report)
             requirement->demand);
     }
     for (size_t i = 0; i < report->assumption_count; i++) {
-        heading(text, i, "Assumptions, outside which there is another plan");
+        heading(text, i, "Assumptions");
         say(text, "  %s", report->assumptions[i]);
     }
 }

@@ -266,9 +266,27 @@ static void write_interface(writer *w, tenon_report *report)
     }
 }
 
+/* With the negative terms moved across, as in "seq <= 512". */
+static const char *guard_text(const writer *w, tn_size size, tn_relation relation)
+{
+    static const char *const signs[] = {"=", "!=", "<="};
+    tn_sizes *sizes = w->variant->sizes;
+    tn_size left = sizes->zero;
+    for (const tn_size_term *term = size->terms; term < size->terms + size->term_count; term++) {
+        tn_size product = tn_size_constant(sizes, term->coefficient < 0 ? term->coefficient : 0);
+        for (int i = 0; i < term->degree; i++)
+            product = tn_size_multiply(sizes, product, sizes->all.items[term->atoms[i]]);
+        left = tn_size_subtract(sizes, left, product);
+    }
+    tn_text text = {.arena = w->arena};
+    tn_size_print(&text, sizes, left);
+    tn_print(&text, " %s ", signs[relation]);
+    tn_size_print(&text, sizes, tn_size_add(sizes, size, left));
+    return tn_text_string(&text);
+}
+
 static void list_assumptions(writer *w)
 {
-    static const char *const relations[] = {"=", "!=", ">="};
     const tn_round *round = &w->e->round;
     for (int i = 0; i < round->guessed.count; i++) {
         const tenon_tensor *input = &w->e->examples[round->guessed.items[i]].tensor;
@@ -283,6 +301,9 @@ static void list_assumptions(writer *w)
         tn_print(&text, "]");
         TN_PUSH(w->arena, &w->assumptions, tn_text_string(&text));
     }
+    if (w->e->program->model->missing_weights)
+        TN_PUSH(w->arena, &w->assumptions,
+                "the weights, whose file is missing here, are as the graph declares them");
     bool has_free_axis = false;
     for (int i = 0; i < w->e->free_axes.count; i++)
         has_free_axis |= !w->e->free_axes.items[i]->is_given;
@@ -291,13 +312,11 @@ static void list_assumptions(writer *w)
     tn_sizes *sizes = w->variant->sizes;
     tn_map seen = {0};
     for (int i = round->first_guard; round->builder && i < sizes->guards.count; i++) {
-        tn_guard guard = sizes->guards.items[i];
-        tn_text text = {.arena = w->arena};
-        tn_size_print_unresolved(&text, sizes, guard.size);
-        tn_print(&text, " %s 0", relations[guard.relation]);
-        if (!tn_map_get_name(&seen, tn_text_string(&text)))
-            TN_PUSH(w->arena, &w->assumptions, tn_text_string(&text));
-        tn_map_put_name(w->arena, &seen, tn_text_string(&text), w);
+        tn_size size = tn_size_resolve(sizes, sizes->guards.items[i].size);
+        const char *text = guard_text(w, size, sizes->guards.items[i].relation);
+        if (!size->is_constant && !tn_map_get_name(&seen, text) && !tn_map_get_name(&w->e->required, text))
+            TN_PUSH(w->arena, &w->assumptions, text);
+        tn_map_put_name(w->arena, &seen, text, w);
     }
 }
 

@@ -7,6 +7,7 @@
 #include <limits.h>
 #include <stdlib.h>
 
+#include "base/tensor.h"
 #include "base/text.h"
 #include "onnx/fields.h"
 #include "onnx/reader.h"
@@ -142,6 +143,39 @@ static uint64_t parse_bytes(tn_reader *reader, const tn_onnx_tensor *tensor, ten
     return value;
 }
 
+typedef struct search {
+    tn_reader *reader;
+    const tn_onnx_tensor *tensor;
+    const char *location;
+} search;
+
+static void run_search(void *argument)
+{
+    const search *job = argument;
+    find_file(job->reader, job->tensor, job->location);
+}
+
+/* Zeros in the place of a weight whose file is not there, if the reader allows that; otherwise NULL. A small
+ * one may decide a shape, so it has to be the real thing. */
+static const void *stand_in_if_missing(tn_reader *reader, const tn_onnx_tensor *tensor, const char *location,
+                                       size_t size)
+{
+    enum { LARGEST_NEEDED = 64 };
+    tenon_error error;
+    if (!reader->may_lack_weights || tn_element_count(tensor->rank, tensor->shape) <= LARGEST_NEEDED)
+        return NULL;
+    tenon_status status = tn_try(reader->arena, run_search, &(search){reader, tensor, location}, &error);
+    if (status != TENON_FILE_ERROR && status != TENON_INVALID_ARGUMENT)
+        return NULL;
+    if (!reader->missing_weights)
+        reader->missing_weights = TN_COPY(reader->arena, &error, 1);
+    TN_PUSH(reader->arena, reader->files, (tn_file){0});
+    tn_file *zeros = &reader->files->items[reader->files->count - 1];
+    if (tn_file_map_zeros(size, zeros, &error) != TENON_OK)
+        tn_raise_error(reader->arena, &error);
+    return zeros->bytes;
+}
+
 const void *tn_read_external_data(tn_reader *reader, const tn_onnx_tensor *tensor, tn_wire message,
                                   size_t size)
 {
@@ -163,6 +197,9 @@ const void *tn_read_external_data(tn_reader *reader, const tn_onnx_tensor *tenso
                          "has the external length %" PRIu64 ", but its type and shape take %zu bytes; export "
                          "the model again",
                          length, size);
+    const void *zeros = stand_in_if_missing(reader, tensor, location, size);
+    if (zeros)
+        return zeros;
     tn_file file = find_file(reader, tensor, location);
     if (offset > file.size || size > file.size - offset)
         tn_refuse_tensor(reader, tensor, TENON_INVALID_MODEL,

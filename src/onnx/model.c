@@ -133,6 +133,7 @@ static void read_model(void *argument)
     job->model->graph = tn_read_graph(reader, head.graph);
     tn_read_called_functions(reader);
     job->model->source = (tn_file){job->source.bytes, job->source.size};
+    job->model->missing_weights = reader->missing_weights;
     job->model->external_tensors = reader->external_tensors;
     list_properties(job->model, &head, reader->ir_version, opset);
     list_values(job->model);
@@ -143,7 +144,7 @@ static void read_model(void *argument)
 }
 
 /* Reads the file at `path`, or else the `size` bytes of `copy`, which it takes over. */
-static tenon_status load(const char *path, void *copy, size_t size, const char *folder,
+static tenon_status load(const char *path, void *copy, size_t size, const char *folder, bool may_lack_weights,
                          tenon_model **out_model, tenon_error *error)
 {
     tenon_model *model;
@@ -154,7 +155,11 @@ static tenon_status load(const char *path, void *copy, size_t size, const char *
     model->copy = copy;
     loading job = {
         .model = model,
-        .reader = {.arena = &model->arena, .path = path, .folder = folder, .files = &model->files},
+        .reader = {.arena = &model->arena,
+                   .path = path,
+                   .folder = folder,
+                   .files = &model->files,
+                   .may_lack_weights = may_lack_weights},
         .source = {&model->arena, copy, size},
     };
     tenon_status status = tn_try(&model->arena, read_model, &job, error);
@@ -171,13 +176,24 @@ static tenon_status load(const char *path, void *copy, size_t size, const char *
     return status;
 }
 
-tenon_status tenon_model_load(const char *path, tenon_model **out_model, tenon_error *error)
+static tenon_status load_file(const char *path, bool may_lack_weights, tenon_model **out_model,
+                              tenon_error *error)
 {
     if (out_model)
         *out_model = NULL;
     if (!path || !out_model)
-        return tn_error(error, TENON_INVALID_ARGUMENT, "tenon_model_load needs a path and an out_model");
-    return load(path, NULL, 0, NULL, out_model, error);
+        return tn_error(error, TENON_INVALID_ARGUMENT, "loading a model needs a path and an out_model");
+    return load(path, NULL, 0, NULL, may_lack_weights, out_model, error);
+}
+
+tenon_status tenon_model_load(const char *path, tenon_model **out_model, tenon_error *error)
+{
+    return load_file(path, false, out_model, error);
+}
+
+tenon_status tenon_model_load_graph(const char *path, tenon_model **out_model, tenon_error *error)
+{
+    return load_file(path, true, out_model, error);
 }
 
 tenon_status tenon_model_load_bytes(const void *bytes, size_t size, const char *folder,
@@ -192,7 +208,7 @@ tenon_status tenon_model_load_bytes(const void *bytes, size_t size, const char *
         return tn_out_of_memory(error);
     if (size)
         memcpy(copy, bytes, size);
-    return load(NULL, copy, size, folder && !*folder ? "." : folder, out_model, error);
+    return load(NULL, copy, size, folder && !*folder ? "." : folder, false, out_model, error);
 }
 
 tenon_status tn_model_create(tenon_model *parent, tenon_model **out_model, tenon_error *error)
@@ -202,6 +218,7 @@ tenon_status tn_model_create(tenon_model *parent, tenon_model **out_model, tenon
         return tn_out_of_memory(error);
     atomic_init(&model->references, 1);
     model->parent = parent ? tn_model_retain(parent) : NULL;
+    model->missing_weights = parent ? parent->missing_weights : NULL;
     return TENON_OK;
 }
 

@@ -133,7 +133,9 @@ struct tenon_model {
     tn_file source;          /* the model's own bytes, in one of those */
     tn_map external_tensors; /* from the address of a tensor's message, if its data is in another file */
     tenon_model *parent;     /* whose nodes and weights it shares, or NULL */
-    bool has_parts;          /* an input or an output does */
+    const tenon_error
+        *missing_weights; /* NULL, or why zeros stand in for some: it can then only be explained */
+    bool has_parts;       /* an input or an output does */
 
     /* The last ones, which Tenon itself feeds or takes, and errors do not list. */
     int hidden_input_count, hidden_output_count;

@@ -15,6 +15,8 @@ typedef struct tn_reader {
     const char *path;   /* of that file, or NULL */
     const char *folder; /* where external data is, or NULL */
     tn_files *files;    /* takes each file that is mapped, for the caller to unmap */
+    bool may_lack_weights;
+    const tenon_error *missing_weights; /* see tenon_model */
     tn_map external_files;
     tn_map external_tensors; /* see tenon_model */
     tn_map opsets;           /* from a domain to its version, an int */

@@ -110,6 +110,8 @@ static void check_nodes(void *argument)
 tenon_status tn_check_support(const tenon_model *model, tenon_error *error)
 {
     const tn_onnx_graph *graph = &model->graph;
+    if (model->missing_weights)
+        return tn_error(error, model->missing_weights->status, "%s", model->missing_weights->message);
     model_survey job = {graph};
     tenon_status status = tn_try(&job.arena, check_nodes, &job, error);
     tn_arena_free(&job.arena);

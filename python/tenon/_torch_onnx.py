@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 _IR_VERSION = 11
-_OPSETS = {"": 23, "tenon": 1}
+_OPSETS = {"": 26, "tenon": 1}
 _OWN_OPERATORS = frozenset(["Detach"])
 _FLOAT, _INT, _STRING, _INTS, _STRINGS = 1, 2, 3, 7, 8
 

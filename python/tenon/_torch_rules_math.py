@@ -384,39 +384,19 @@ def _softmax(g: Graph, x: Value, dim: int, dtype: Any = None) -> str:
     return (g.LogSoftmax if "log" in g.operator else g.Softmax)(*_promoted(g, x), axis=dim)
 
 
-@rule("cumsum", when=lambda x, *_, **__: x.ndim)
-def _running_sum(g: Graph, x: Value, dim: int, dtype: Any = None) -> str:
-    """Tenon has no scan. Each total is a masked sum, which is quadratic in time but not stored."""
-    axis = dim % x.ndim
-    places, rest = g.iota(x.shape[axis]), [1] * (x.ndim - axis - 1)
-    is_included = g.LessOrEqual(
-        g.reshape(places, [x.shape[axis], *rest]), g.reshape(places, [x.shape[axis], 1, *rest])
-    )
-    terms = g.Unsqueeze(*_promoted(g, x), g.sizes([axis]))
-    return _reduce(g, "Sum", g.Where(is_included, terms, *_promoted(g, 0)), [axis + 1], False)
+@rule("cumsum cumprod", when=lambda x, *_, **__: x.ndim)
+def _running_total(g: Graph, x: Value, dim: int, dtype: Any = None) -> str:
+    total = g.CumSum if g.operator == "cumsum" else g.CumProd
+    return total(*_promoted(g, x), g.cast(dim, torch.int64))
 
 
 def _first_in_order(g: Graph, x: Value, dim: int, is_descending: bool) -> list[str]:
-    """Values and their places. An element's rank is the count of those before it, so this too is
-    quadratic in time, which suits the short axes of routers and beams."""
-    axis, shape = dim % x.ndim, g.result[0].shape
-    rest = [1] * (x.ndim - axis - 1)
-
-    def pairs(source: str, first: int) -> tuple[str, str]:
-        return g.Unsqueeze(source, g.sizes([first])), g.Unsqueeze(source, g.sizes([first + 1]))
-
-    keys = g.cast(x, torch.uint8) if x.dtype == torch.bool else g.detach(x)
-    if x.dtype.is_floating_point:  # PyTorch counts NaN as the largest.
-        keys = g.Where(g.IsNaN(keys), g.cast(math.inf, x.dtype), keys)
-    other, own = pairs(keys, axis)
-    places = g.reshape(g.iota(x.shape[axis]), [x.shape[axis], *rest])
-    other_place, own_place = pairs(places, 0)
-    wins_tie = g.And(g.Equal(other, own), g.Less(other_place, own_place))
-    is_before = g.Or((g.Greater if is_descending else g.Less)(other, own), wins_tie)
-    ranks = _reduce(g, "Sum", g.convert(is_before, torch.int64), [axis + 1], False)
-    order = g.ScatterElements(ranks, ranks, g.expand(places, x.shape), axis=axis)
-    order = g.slice(order, axis, 0, shape[axis])
-    return [g.GatherElements(x, order, axis=axis), order]
+    """Values and their places."""
+    keys = g.cast(x, torch.uint8) if x.dtype == torch.bool else x
+    count = g.sizes([g.result[0].shape[dim]])
+    values, places = g.node("TopK", 2, keys, count, axis=dim, largest=int(is_descending))
+    g.active.discard(places)
+    return [g.convert(values, x.dtype) if x.dtype == torch.bool else values, places]
 
 
 @rule("topk", when=lambda x, *_: x.ndim)

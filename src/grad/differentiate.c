@@ -39,6 +39,7 @@ static void apply_rule(tn_tape *t, tn_value node, tn_value gradient)
     case TN_CONCAT: concat_rule(t, node, gradient); break;
     case TN_GATHER: tn_gather_rule(t, node, gradient); break;
     case TN_SCATTER: tn_scatter_rule(t, node, gradient); break;
+    case TN_SCAN: tn_scan_rule(t, node, gradient); break;
     case TN_REDUCE: tn_reduce_rule(t, node, gradient); break;
     case TN_MATMUL: tn_matmul_rule(t, node, gradient); break;
     case TN_CONVOLUTION: tn_convolution_rule(t, node, gradient); break;

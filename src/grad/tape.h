@@ -99,6 +99,9 @@ void tn_reduce_rule(tn_tape *t, tn_value node, tn_value gradient);
 void tn_gather_rule(tn_tape *t, tn_value node, tn_value gradient);
 void tn_scatter_rule(tn_tape *t, tn_value node, tn_value gradient);
 
+/* scan.c */
+void tn_scan_rule(tn_tape *t, tn_value node, tn_value gradient);
+
 /* layers.c */
 void tn_matmul_rule(tn_tape *t, tn_value node, tn_value gradient);
 void tn_attention_rule(tn_tape *t, tn_value node, tn_value gradient);

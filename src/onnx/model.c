@@ -5,8 +5,8 @@
 #include "onnx/fields.h"
 #include "onnx/reader.h"
 
-/* Opset 7 brought NumPy's broadcasting; 26 is the newest of onnx 1.21. */
-#define OLDEST_OPSET 7
+/* 26 is the newest of onnx 1.21. */
+#define OLDEST_OPSET 1
 #define NEWEST_OPSET 26
 
 typedef struct loading {

@@ -220,23 +220,23 @@ def test_an_index_out_of_range_is_named_and_the_session_goes_on(gpu, index):
     assert_array_equal(session.run(None, {"ids": [9, -10]})[0], TABLE[[9, -10]])
 
 
-def non_zero():
-    nodes = [helper.make_node("NonZero", ["x"], ["where"], name="find")]
-    return build(nodes, [value("x", np.float32, ["count"])], ["where"])
+def distinct():
+    nodes = [helper.make_node("Unique", ["x"], ["values"], name="find")]
+    return build(nodes, [value("x", np.float32, ["count"])], ["values"])
 
 
 def test_work_on_the_host_warns_once(gpu):
-    session = session_for(non_zero(), gpu)
+    session = session_for(distinct(), gpu)
     with pytest.warns(RuntimeWarning, match='"find".*copied to the host'):
-        assert session.run(None, {"x": [0, 2, 0, 3]})[0].tolist() == [[1, 3]]
+        assert session.run(None, {"x": [0, 2, 0, 3]})[0].tolist() == [0, 2, 3]
     with warnings.catch_warnings(action="error"):
-        assert session.run(None, {"x": [5, 0, 0]})[0].tolist() == [[0]]
-        assert session.run(None, {"x": [5]})[0].tolist() == [[0]]
+        assert session.run(None, {"x": [5, 0, 0]})[0].tolist() == [0, 5]
+        assert session.run(None, {"x": [5]})[0].tolist() == [5]
 
 
 def test_strict_refuses_work_on_the_host(gpu):
     with pytest.raises(tenon.UnsupportedError, match=r'"find".*strict'):
-        session_for(non_zero(), gpu, strict=True).run(None, {"x": [0, 2]})
+        session_for(distinct(), gpu, strict=True).run(None, {"x": [0, 2]})
 
 
 def test_a_tensor_larger_than_the_gpu_is_an_error_and_the_session_goes_on(gpu):

@@ -67,7 +67,6 @@ def test_tied_embeddings(device):
     check_gradients(device, Model(nodes, feed, ["s", "f"]))
 
 
-@pytest.mark.filterwarnings("ignore:.*NonZero.*no GPU kernel")
 def test_a_size_that_non_zero_gives(device):
     nodes = nodes_of("n = NonZero mask; t = Transpose n; picked = GatherND x t; y = Sin picked")
     check_gradients(device, Model(nodes, {"x": X, "mask": X > 0}, ["y"]))

@@ -189,8 +189,8 @@ def test_names_an_unsupported_operator_or_opset():
     model.graph.node[2].op_type, model.graph.node[2].name = "Teleport", "third"
     with pytest.raises(tenon.UnsupportedError, match=r"third.*Teleport"):
         open_session(model)
-    model.opset_import[0].version = 6
-    with pytest.raises(tenon.UnsupportedError, match=r"opset 6.*version_converter"):
+    model.opset_import[0].version = 99
+    with pytest.raises(tenon.UnsupportedError, match=r"opset 99.*version_converter"):
         open_session(model)
 
 

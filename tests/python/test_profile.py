@@ -119,7 +119,7 @@ def test_steps_in_a_loop_are_summed(device):
 
 
 def test_host_work_is_listed(device):
-    steps = profile(model_of([node("NonZero", "x", "y")], x=[4, 5]), device)
+    steps = profile(model_of([node("Unique", "x", "y")], x=[4, 5]), device)
     assert "y" in names(only(steps, "host"))
 
 

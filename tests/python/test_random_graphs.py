@@ -95,7 +95,6 @@ def instruction_sets():
     return usable
 
 
-@pytest.mark.filterwarnings("ignore:.*NonZero.*no GPU kernel")
 @pytest.mark.parametrize("batch", range(BATCHES))
 def test_random_graphs(device, batch, instruction_sets, monkeypatch):
     failures = []
@@ -113,7 +112,6 @@ def test_random_graphs(device, batch, instruction_sets, monkeypatch):
         pytest.fail("\n".join(failures), pytrace=False)
 
 
-@pytest.mark.filterwarnings("ignore:.*NonZero.*no GPU kernel")
 def test_a_nan_reaches_the_same_elements(device):
     compared = 0
     for seed in seeds_for(device)[::5]:

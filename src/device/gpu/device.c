@@ -8,7 +8,7 @@
 #include "device/gpu/matmul.h"
 #include "device/gpu/matvec.h"
 #include "device/gpu/modules.h"
-#include "device/gpu/scatter.h"
+#include "device/gpu/routines.h"
 
 tenon_status tn_gpu_enter(tn_gpu *gpu, tenon_error *error)
 {
@@ -85,11 +85,13 @@ static void prepare(tn_device *device, tn_plan *plan, tn_weights *weights)
                 TN_PUSH(plan->arena, &kernels, &likely->summarise.kernel);
             if (likely->summarise_by_keys.kernel.source)
                 TN_PUSH(plan->arena, &kernels, &likely->summarise_by_keys.kernel);
-        } else if (tn_gpu_is_scatter(step)) {
-            tn_gpu_scatter *scatter = tn_gpu_print_scatter(plan->arena, step);
-            step->prepared = scatter;
-            TN_PUSH(plan->arena, &kernels, &scatter->sort);
-            TN_PUSH(plan->arena, &kernels, &scatter->apply);
+        } else if (tn_gpu_is_routine(step)) {
+            tn_gpu_routine *routine = TN_NEW(plan->arena, tn_gpu_routine, 1);
+            *routine = tn_gpu_print_routine(plan->arena, step->node);
+            step->prepared = routine;
+            TN_PUSH(plan->arena, &kernels, &routine->main);
+            if (routine->grouping.source)
+                TN_PUSH(plan->arena, &kernels, &routine->grouping);
         } else if (tn_gpu_is_matvec(plan, step)) {
             tn_gpu_matvec *matvec = tn_gpu_print_matvec(plan->arena, (tn_gpu *)device, plan, step);
             step->prepared = TN_COPY(plan->arena, &(tn_gpu_matmul){.matvec = matvec}, 1);
@@ -131,8 +133,8 @@ static void print_kernels(tn_device *device, const tn_plan *plan, tn_text *text)
             tn_print(text, "\n");
             for (int pass = 0; pass < likely->pass_count; pass++)
                 print_source(text, &first_users, step, likely->passes[pass].kernel.source);
-        } else if (tn_gpu_is_scatter(step)) {
-            print_source(text, &first_users, step, tn_gpu_print_scatter(text->arena, step)->apply.source);
+        } else if (tn_gpu_is_routine(step)) {
+            print_source(text, &first_users, step, tn_gpu_print_routine(text->arena, step->node).main.source);
         } else if (tn_gpu_is_matvec(plan, step)) {
             print_source(text, &first_users, step,
                          tn_gpu_print_matvec(text->arena, (tn_gpu *)device, plan, step)->code.source);
@@ -155,8 +157,8 @@ static tenon_status queue_step(tn_stream *stream, const tn_step *step, const tn_
         return tn_gpu_launch_loops((tn_gpu_stream *)stream, step->prepared, frame, error);
     if (is_attention(step))
         return tn_gpu_launch_attention((tn_gpu_stream *)stream, step, frame, error);
-    if (tn_gpu_is_scatter(step))
-        return tn_gpu_launch_scatter((tn_gpu_stream *)stream, step, frame, error);
+    if (tn_gpu_is_routine(step))
+        return tn_gpu_launch_routine((tn_gpu_stream *)stream, step, frame, error);
     const tn_gpu_matmul *matmul = step->prepared;
     if (matmul->matvec)
         return tn_gpu_launch_matvec((tn_gpu_stream *)stream, matmul->matvec, step, frame, error);

@@ -4,7 +4,7 @@
  *        │           └──────────── modules.c ── compiler.c, disk_cache.c
  *        ├─────── matmul.c ─────── blas.c              products: arranged, handed to cuBLASLt
  *        ├─────── attention_*.c                       fused attention: see attention.h
- *        ├─────── scatter.c                           scatters: a sort, then the updates in order
+ *        ├─────── scatter.c, scan.c, sort.c           see routines.h
  *        ├─────── matvec.c ─────── block_function.c    products of one row, and their prologues
  *        └─────── stream.c, copy.c ── commands.c ── graphs.c    the order of work, listed and replayed */
 #ifndef TN_DEVICE_GPU_GPU_H

@@ -1,8 +1,8 @@
-#include "device/gpu/scatter.h"
-
+/* Scatters on the GPU: a stable sort of the updates by row, and a kernel that applies them in that order. */
 #include "base/integer.h"
 #include "device/gpu/commands.h"
 #include "device/gpu/parameters.h"
+#include "device/gpu/routines.h"
 
 #define DIGIT_BITS 8
 #define DIGITS (1 << DIGIT_BITS)
@@ -30,21 +30,19 @@ typedef struct applying {
     int64_t count, columns;
 } applying;
 
-tn_gpu_scatter *tn_gpu_print_scatter(tn_arena *arena, const tn_step *step)
+tn_gpu_routine tn_gpu_print_scatter(tn_arena *arena, tn_value node)
 {
-    tn_function function = step->node->attributes.function;
+    tn_function function = node->attributes.function;
     const char *combined = function == TN_SELECT
                                ? "update"
                                : tn_format(arena, "do_%s(value, update)", tn_functions[function].name);
-    tn_gpu_scatter *scatter = TN_NEW(arena, tn_gpu_scatter, 1);
-    scatter->sort.source = "#include \"scatter_sort.cu\"\n";
-    scatter->apply.source =
-        tn_format(arena,
-                  "/* scatter */\ntypedef %s element;\n"
-                  "constexpr int THREADS = %d, WINDOW = %d;\n"
-                  "DEVICE element combine(element value, element update) { return %s; }\n"
-                  "#include \"scatter_apply.cu\"\n",
-                  tn_gpu_type_name(step->node->dtype), APPLYING_THREADS, WINDOW, combined);
+    tn_gpu_routine scatter = {.grouping.source = "#include \"scatter_sort.cu\"\n"};
+    scatter.main.source = tn_format(arena,
+                                    "/* scatter */\ntypedef %s element;\n"
+                                    "constexpr int THREADS = %d, WINDOW = %d;\n"
+                                    "DEVICE element combine(element value, element update) { return %s; }\n"
+                                    "#include \"scatter_apply.cu\"\n",
+                                    tn_gpu_type_name(node->dtype), APPLYING_THREADS, WINDOW, combined);
     return scatter;
 }
 
@@ -85,18 +83,18 @@ tenon_status tn_gpu_launch_scatter(tn_gpu_stream *stream, const tn_step *step, c
     if (count == 0 || row_count == 0 || columns == 0)
         return TENON_OK;
 
-    tn_gpu_scatter code = *(const tn_gpu_scatter *)step->prepared;
+    tn_gpu_routine code = *(const tn_gpu_routine *)step->prepared;
     bool is_wide = tn_max(count, row_count) * columns > INT32_MAX;
     if (is_wide)
-        TN_CHECK(tn_gpu_load_kernels(stream->gpu, (tn_gpu_kernel *[]){&code.sort, &code.apply}, 2,
+        TN_CHECK(tn_gpu_load_kernels(stream->gpu, (tn_gpu_kernel *[]){&code.grouping, &code.main}, 2,
                                      TN_INDEX_64, error));
 
     sorting sort = {.rows = tn_gpu_access_address(frame, &rows->access, rows->dtype), .count = count};
-    TN_CHECK(queue_sort(stream, code.sort.function, row_count, is_wide ? 8 : 4, &sort, error));
+    TN_CHECK(queue_sort(stream, code.grouping.function, row_count, is_wide ? 8 : 4, &sort, error));
     applying apply = {sort.from, tn_gpu_access_address(frame, &updates->access, updates->dtype),
                       tn_cuda_address(frame->buffers[step->result]), count, columns};
     int64_t work = tn_divide_up(tn_divide_up(count, WINDOW) * columns, APPLYING_THREADS);
-    return tn_gpu_queue_kernel(stream, code.apply.function,
+    return tn_gpu_queue_kernel(stream, code.main.function,
                                tn_gpu_grid_for(stream->gpu, work, APPLYING_THREADS), &apply, sizeof apply,
                                error);
 }

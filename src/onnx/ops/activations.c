@@ -189,14 +189,14 @@ static void lower_shrink(tn_builder *b, const tn_operation *op)
 
 const tn_onnx_op tn_activation_ops[] = {
     {"Celu", 12, {1, 1}, lower_activation},
-    {"Elu", 6, {1, 1}, lower_activation},
+    {"Elu", 1, {1, 1}, lower_activation},
     {"Gelu", 20, {1, 1}, lower_gelu},
-    {"HardSigmoid", 6, {1, 1}, lower_activation},
+    {"HardSigmoid", 1, {1, 1}, lower_activation},
     {"HardSwish", 14, {1, 1}, lower_activation},
-    {"LeakyRelu", 6, {1, 1}, lower_activation},
+    {"LeakyRelu", 1, {1, 1}, lower_activation},
     {"Mish", 18, {1, 1}, lower_activation},
     {"PRelu", 7, {2, 2}, lower_prelu},
-    {"Relu", 6, {1, 1}, lower_relu},
+    {"Relu", 1, {1, 1}, lower_relu},
     {"Selu", 6, {1, 1}, lower_activation},
     {"Shrink", 9, {1, 1}, lower_shrink},
     {"Softplus", 1, {1, 1}, lower_activation},

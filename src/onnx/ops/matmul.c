@@ -44,7 +44,7 @@ static void lower_gemm(tn_builder *b, const tn_operation *op)
 }
 
 const tn_onnx_op tn_matmul_ops[] = {
-    {"Gemm", 7, {2, 3}, lower_gemm},
+    {"Gemm", 1, {2, 3}, lower_gemm},
     {"MatMul", 1, {2, 2}, lower_matmul},
     {0},
 };

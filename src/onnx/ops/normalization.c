@@ -78,7 +78,7 @@ static tn_value channel_input(tn_builder *b, const tn_operation *op, int index, 
     if (tn_attribute_int(b, op, "spatial", 1))
         return tn_per_channel(b, vector, x, "each parameter must be a vector with a value for each channel");
 
-    /* Opset 7's BatchNormalization may instead have one for each element of a sample. */
+    /* Before opset 9, BatchNormalization may instead have one for each element of a sample. */
     tn_shape sample = {0};
     for (int axis = 1; axis < x->rank; axis++)
         tn_append_dim(b, &sample, x->dims[axis]);
@@ -117,15 +117,38 @@ static void lower_group_normalization(tn_builder *b, const tn_operation *op)
     tn_set_output(op, 0, tn_cast(b, y, x->dtype));
 }
 
+/* Output `index` is a statistic, in the shape and type of the running mean or variance. */
+static void set_statistic(tn_builder *b, const tn_operation *op, int index, tn_value statistic)
+{
+    tn_value like = tn_input(b, op, index % 2 ? 3 : 4);
+    tn_shape shape = tn_shape_of(like);
+    tn_set_output(op, index, tn_cast(b, tn_reshape(b, statistic, &shape), like->dtype));
+}
+
 /* Output `index` is its running statistic, moved towards this batch's. */
 static void update_running(tn_builder *b, const tn_operation *op, int index, tn_value running,
                            tn_value current)
 {
     double momentum = tn_attribute_float(b, op, "momentum", 0.9f);
-    tn_value old = tn_input(b, op, index + 2), kept = tn_binary_scalar(b, TN_MUL, running, momentum);
+    tn_value kept = tn_binary_scalar(b, TN_MUL, running, momentum);
     tn_value moved = tn_binary(b, TN_ADD, kept, tn_binary_scalar(b, TN_MUL, current, 1 - momentum));
-    tn_shape shape = tn_shape_of(old);
-    tn_set_output(op, index, tn_cast(b, tn_reshape(b, moved, &shape), old->dtype));
+    set_statistic(b, op, index, moved);
+}
+
+/* From opset 7 to 13, only its outputs tell whether a batch norm is in training mode. */
+static bool is_in_training_mode(tn_builder *b, const tn_operation *op)
+{
+    bool gives_statistics = false;
+    for (int i = 1; i < op->output_count; i++)
+        gives_statistics |= tn_wants_output(op, i);
+    bool trains = op->opset < 7    ? !tn_attribute_int(b, op, "is_test", 0)
+                  : op->opset < 14 ? gives_statistics
+                                   : tn_attribute_int(b, op, "training_mode", 0) != 0;
+    if (gives_statistics && !trains)
+        tn_fail(b, TENON_INVALID_MODEL,
+                "the running statistics are outputs, but it is not in training mode; remove them, or set %s",
+                op->opset < 7 ? "is_test to 0" : "training_mode");
+    return trains;
 }
 
 /* (x - mean) / sqrt(variance + epsilon) · scale + bias. A vector is a batch with one channel. */
@@ -134,21 +157,22 @@ static void lower_batch_normalization(tn_builder *b, const tn_operation *op)
     tn_value input = tn_checked_rank(b, tn_typed_input(b, op, 0, TN_ON_FLOATS), 1, TN_MAX_RANK, "the input");
     tn_value x = tn_widen(b, input->rank == 1 ? tn_unsqueeze(b, input, TN_AXIS(1)) : input);
     tn_value mean = channel_input(b, op, 3, x), variance = channel_input(b, op, 4, x);
-    bool is_in_training_mode = tn_attribute_int(b, op, "training_mode", 0);
-    if (is_in_training_mode && b->evaluates) {
+    bool trains = is_in_training_mode(b, op);
+    if (trains && b->evaluates) {
         tn_set_output(op, 1, tn_input(b, op, 3));
         tn_set_output(op, 2, tn_input(b, op, 4));
-    } else if (is_in_training_mode) {
-        tn_axes axes = tn_axes_between(0, x->rank) & ~TN_AXIS(1);
+    } else if (trains) {
+        bool is_spatial = tn_attribute_int(b, op, "spatial", 1);
+        tn_axes axes = is_spatial ? tn_axes_between(0, x->rank) & ~TN_AXIS(1) : TN_AXIS(0);
         tn_value batch_mean = tn_mean(b, x, axes), batch_variance = variance_about(b, x, batch_mean, axes);
         update_running(b, op, 1, mean, batch_mean);
         update_running(b, op, 2, variance, batch_variance);
         mean = batch_mean;
         variance = batch_variance;
-    } else if (tn_wants_output(op, 1) || tn_wants_output(op, 2)) {
-        tn_fail(b, TENON_UNSUPPORTED,
-                "the running statistics are outputs, which needs training_mode and opset 14; export the "
-                "model in evaluation mode or with a later opset");
+    }
+    if (trains && op->opset < 14) {
+        set_statistic(b, op, 3, mean);
+        set_statistic(b, op, 4, variance);
     }
     tn_value deviation = tn_binary(b, TN_SUB, x, mean);
     tn_value y = scale_and_shift(b, op, tn_binary(b, TN_DIV, deviation, standard_deviation(b, op, variance)));
@@ -170,9 +194,9 @@ static void lower_lp_normalization(tn_builder *b, const tn_operation *op)
 }
 
 const tn_onnx_op tn_normalization_ops[] = {
-    {"BatchNormalization", 7, {5, 5}, lower_batch_normalization},
+    {"BatchNormalization", 1, {5, 5}, lower_batch_normalization},
     {"GroupNormalization", 18, {3, 3}, lower_group_normalization},
-    {"InstanceNormalization", 6, {3, 3}, lower_instance_normalization},
+    {"InstanceNormalization", 1, {3, 3}, lower_instance_normalization},
     {"LayerNormalization", 17, {2, 3}, lower_layer_normalization},
     {"LpNormalization", 1, {1, 1}, lower_lp_normalization},
     {"RMSNormalization", 23, {2, 2}, lower_rms_normalization},

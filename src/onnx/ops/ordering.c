@@ -1,5 +1,39 @@
-/* Operators that depend on the order of elements: running totals, and the first few by value. */
-#include "onnx/ops/ops.h"
+/* Operators that depend on the order of elements: running totals, and choices by value. */
+#include "onnx/ops/ordering.h"
+
+#include <math.h>
+
+/* ---- For the host ---- */
+
+void tn_sort_places(int64_t *places, int64_t *spare, int64_t count, tn_place_comparison *compare,
+                    const void *items)
+{
+    if (count < 2)
+        return;
+    int64_t half = count / 2;
+    tn_sort_places(places, spare, half, compare, items);
+    tn_sort_places(places + half, spare, count - half, compare, items);
+    memcpy(spare, places, (size_t)half * sizeof *places);
+    for (int64_t early = 0, late = half, to = 0; early < half; to++) {
+        bool takes_late = late < count && compare(items, places[late], spare[early]) < 0;
+        places[to] = takes_late ? places[late++] : spare[early++];
+    }
+}
+
+int tn_compare_reals(double first, double second)
+{
+    if (isnan(first) || isnan(second))
+        return !isnan(second) - !isnan(first);
+    return (first > second) - (first < second);
+}
+
+tn_size tn_length_found(tn_builder *b, tn_value length, tn_size most)
+{
+    tn_size size = tn_as_size(b, length, "the length of the result");
+    return tn_size_max(b->sizes, tn_size_min(b->sizes, size, most), b->sizes->zero);
+}
+
+/* ---- Operators ---- */
 
 /* An exclusive total is an inclusive one that has moved up a place. Taking each element back out instead
  * would round, and cannot undo a factor of 0 or an infinite term. */
@@ -37,7 +71,9 @@ static void lower_top_k(tn_builder *b, const tn_operation *op)
 const tn_onnx_op tn_ordering_ops[] = {
     {"CumProd", 26, {2, 2}, lower_running_total, TN_MUL},
     {"CumSum", 11, {2, 2}, lower_running_total, TN_ADD},
+    {"NonMaxSuppression", 10, {2, 5}, tn_lower_non_max_suppression, .on_host = "always"},
     {"TopK", 1, {1, 1}, lower_top_k},
     {"TopK", 10, {2, 2}, lower_top_k},
+    {"Unique", 11, {1, 1}, tn_lower_unique, .takes = TN_TAKES_CODED, .on_host = "always"},
     {0},
 };

@@ -312,8 +312,8 @@ static void lower_recurrent(tn_builder *b, const tn_operation *op)
 }
 
 const tn_onnx_op tn_recurrent_ops[] = {
-    {"GRU", 7, {3, 6}, lower_recurrent, GRU},
-    {"LSTM", 7, {3, 8}, lower_recurrent, LSTM},
-    {"RNN", 7, {3, 6}, lower_recurrent, RNN},
+    {"GRU", 1, {3, 6}, lower_recurrent, GRU},
+    {"LSTM", 1, {3, 8}, lower_recurrent, LSTM},
+    {"RNN", 1, {3, 6}, lower_recurrent, RNN},
     {0},
 };

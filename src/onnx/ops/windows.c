@@ -296,7 +296,7 @@ static void lower_global_pool(tn_builder *b, const tn_operation *op)
 }
 
 const tn_onnx_op tn_window_ops[] = {
-    {"AveragePool", 7, {1, 1}, lower_average_pool},
+    {"AveragePool", 1, {1, 1}, lower_average_pool},
     {"Conv", 1, {2, 3}, lower_conv},
     {"GlobalAveragePool", 1, {1, 1}, lower_global_pool, AVERAGE},
     {"GlobalLpPool", 2, {1, 1}, lower_global_pool, NORM},

@@ -48,7 +48,7 @@ static bool read_number(const char *text, tn_dtype dtype, tn_scalar *out_value)
 static void read_numbers(const tn_host_call *call)
 {
     const tenon_tensor *result = call->result;
-    int64_t count = tn_element_count(result->rank, result->shape), done = 0;
+    int64_t count = tn_count_of(result), done = 0;
     tn_scalar value;
     locale_t own = enter_plain_locale(call->arena);
     while (done < count && read_number(tn_string_at(call->operands, done), result->dtype, &value))
@@ -91,7 +91,7 @@ static void write_number(char *text, tn_scalar value, tn_dtype dtype)
 static void write_numbers(const tn_host_call *call)
 {
     const tenon_tensor *x = call->operands;
-    int64_t count = tn_element_count(x->rank, x->shape);
+    int64_t count = tn_count_of(x);
     const char **strings = call->result->data;
     char *text = tn_arena_allocate(call->arena, (size_t)count, NUMBER_ROOM);
     locale_t own = enter_plain_locale(call->arena);

@@ -1,0 +1,31 @@
+/* Characters in UTF-8 text. Nothing here depends on the program's locale. */
+#ifndef TN_BASE_UTF8_H
+#define TN_BASE_UTF8_H
+
+#include "base/arena.h"
+
+#define TN_LAST_CHARACTER 0x10ffff
+
+/* What a byte that starts no well-formed character is read as. */
+#define TN_BAD_CHARACTER (TN_LAST_CHARACTER + 1)
+
+/* A piece of a string, with no zero at its end. */
+typedef struct tn_span {
+    const char *start, *end;
+} tn_span;
+
+tn_span tn_whole_span(const char *string);
+
+/* Reads the character at `*at`, which must be before `end`, and moves past it. */
+uint32_t tn_read_character(const char **at, const char *end);
+
+int64_t tn_count_characters(tn_span text);
+
+typedef enum tn_case { TN_LOWER_CASE, TN_UPPER_CASE } tn_case;
+
+/* Unicode's one-to-one case mapping, of a character and of a string. Beyond ASCII it comes from the C
+ * library's locale C.UTF-8, and these raise if that is missing. */
+uint32_t tn_character_in_case(tn_arena *arena, uint32_t character, tn_case wanted);
+const char *tn_string_in_case(tn_arena *arena, const char *string, tn_case wanted);
+
+#endif

@@ -1,34 +1,19 @@
 /* Convolution and pooling: operators that slide a window over x[batch, channels, spatial...].
  *
  * A pool pads x, views it as [batch, channels, out..., kernel...], and reduces the kernel's axes. */
-#include "onnx/ops/ops.h"
+#include "onnx/ops/windows.h"
 
-/* The view of the windows has each spatial axis twice. */
-#define MAX_SPATIAL_RANK ((TN_MAX_RANK - 2) / 2)
-
-/* Each array has an entry for each spatial axis. */
-typedef struct geometry {
-    int rank;
-    int64_t strides[MAX_SPATIAL_RANK], dilations[MAX_SPATIAL_RANK];
-    tn_size kernel[MAX_SPATIAL_RANK], out[MAX_SPATIAL_RANK];
-    tn_size before[MAX_SPATIAL_RANK], after[MAX_SPATIAL_RANK];
-    tn_size overhang[MAX_SPATIAL_RANK]; /* room past the padding, for a last window that ceil_mode adds */
-} geometry;
-
-typedef enum auto_pad { NOT_SET, VALID, SAME_UPPER, SAME_LOWER } auto_pad;
-
-static tn_value spatial_input(tn_builder *b, const tn_operation *op, unsigned kinds)
+tn_value tn_spatial_input(tn_builder *b, const tn_operation *op, unsigned kinds)
 {
     tn_value x = tn_checked_rank(b, tn_typed_input(b, op, 0, kinds), 3, TN_MAX_RANK, "the input");
-    if (x->rank - 2 > MAX_SPATIAL_RANK)
+    if (x->rank - 2 > TN_MAX_WINDOW_RANK)
         tn_fail(b, TENON_UNSUPPORTED, "the input is %s, and Tenon's limit is %d spatial axes",
-                tn_describe(b, x), MAX_SPATIAL_RANK);
+                tn_describe(b, x), TN_MAX_WINDOW_RANK);
     return x;
 }
 
-/* Reads a list of `count` values. `least` is both the smallest allowed and the default. */
-static void read_list(tn_builder *b, const tn_operation *op, const char *name, int count, int64_t least,
-                      int64_t *values)
+void tn_read_spatial_list(tn_builder *b, const tn_operation *op, const char *name, int count, int64_t least,
+                          int64_t *values)
 {
     tn_integer_operand listed = tn_attribute_integers(b, op, name);
     if (listed.given)
@@ -37,37 +22,36 @@ static void read_list(tn_builder *b, const tn_operation *op, const char *name, i
         values[i] = listed.given ? tn_checked_range(b, listed.items[i], least, INT32_MAX, name) : least;
 }
 
-/* How far the window reaches along spatial axis `i`. */
-static tn_size extent_of(tn_sizes *sizes, const geometry *g, int i)
+tn_size tn_kernel_extent(tn_sizes *sizes, const tn_geometry *g, int i)
 {
     tn_size gaps = tn_size_plus(sizes, g->kernel[i], -1);
     return tn_size_plus(sizes, tn_size_times(sizes, gaps, g->dilations[i]), 1);
 }
 
 /* How far `g->out[i]` windows reach from the start of the padding. */
-static tn_size reach_of(tn_sizes *sizes, const geometry *g, int i)
+static tn_size reach_of(tn_sizes *sizes, const tn_geometry *g, int i)
 {
     tn_size last_start = tn_size_times(sizes, tn_size_plus(sizes, g->out[i], -1), g->strides[i]);
-    return tn_size_add(sizes, last_start, extent_of(sizes, g, i));
+    return tn_size_add(sizes, last_start, tn_kernel_extent(sizes, g, i));
 }
 
 /* Pads so that there is a window for each stride of the input. */
-static void fit_padding(tn_sizes *sizes, geometry *g, int i, tn_size length, auto_pad mode)
+static void fit_padding(tn_sizes *sizes, tn_geometry *g, int i, tn_size length, tn_auto_pad mode)
 {
     g->out[i] = tn_size_divide_up(sizes, length, tn_size_constant(sizes, g->strides[i]));
     tn_size total = tn_size_max(sizes, tn_size_subtract(sizes, reach_of(sizes, g, i), length), sizes->zero);
     tn_size lesser = tn_size_floor_divide(sizes, total, tn_size_constant(sizes, 2));
     tn_size greater = tn_size_subtract(sizes, total, lesser);
-    g->before[i] = mode == SAME_UPPER ? lesser : greater;
-    g->after[i] = mode == SAME_UPPER ? greater : lesser;
+    g->before[i] = mode == TN_SAME_UPPER ? lesser : greater;
+    g->after[i] = mode == TN_SAME_UPPER ? greater : lesser;
 }
 
 /* Counts the windows in a padded axis. Rounding up adds one that overhangs, if it starts before the
  * input's end. */
-static void count_windows(tn_builder *b, geometry *g, int i, tn_size length, bool rounds_up)
+static void count_windows(tn_builder *b, tn_geometry *g, int i, tn_size length, bool rounds_up)
 {
     tn_sizes *sizes = b->sizes;
-    tn_size stride = tn_size_constant(sizes, g->strides[i]), extent = extent_of(sizes, g, i);
+    tn_size stride = tn_size_constant(sizes, g->strides[i]), extent = tn_kernel_extent(sizes, g, i);
     tn_size end = tn_size_add(sizes, g->before[i], length), padded = tn_size_add(sizes, end, g->after[i]);
     tn_size room = tn_size_plus(sizes, padded, rounds_up ? g->strides[i] - 1 : 0);
     const char *demand = "the kernel must fit in the padded input";
@@ -85,67 +69,86 @@ static void count_windows(tn_builder *b, geometry *g, int i, tn_size length, boo
     g->overhang[i] = tn_size_constant(sizes, tn_max(needed, 0));
 }
 
-static geometry read_geometry(tn_builder *b, const tn_operation *op, tn_value x, const tn_size *kernel,
-                              bool ceil_mode)
+tn_geometry tn_read_kernel(tn_builder *b, const tn_operation *op, int rank, const tn_size *kernel)
 {
-    geometry g = {.rank = x->rank - 2};
-    int64_t pads[2 * MAX_SPATIAL_RANK];
-    read_list(b, op, "strides", g.rank, 1, g.strides);
-    read_list(b, op, "dilations", g.rank, 1, g.dilations);
-    read_list(b, op, "pads", 2 * g.rank, 0, pads);
-    auto_pad mode = tn_attribute_choice(
+    tn_geometry g = {.rank = rank};
+    int64_t pads[2 * TN_MAX_WINDOW_RANK];
+    tn_read_spatial_list(b, op, "strides", g.rank, 1, g.strides);
+    tn_read_spatial_list(b, op, "dilations", g.rank, 1, g.dilations);
+    tn_read_spatial_list(b, op, "pads", 2 * g.rank, 0, pads);
+    tn_auto_pad mode = g.auto_pad = tn_attribute_choice(
         b, op, "auto_pad", (const char *[]){"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", NULL});
     for (int i = 0; i < g.rank; i++) {
         tn_require_at_most(b, b->sizes->one, kernel[i], "the kernel must not be empty");
         g.kernel[i] = kernel[i];
-        g.before[i] = tn_size_constant(b->sizes, mode == NOT_SET ? pads[i] : 0);
-        g.after[i] = tn_size_constant(b->sizes, mode == NOT_SET ? pads[g.rank + i] : 0);
+        g.before[i] = tn_size_constant(b->sizes, mode == TN_PADS_AS_LISTED ? pads[i] : 0);
+        g.after[i] = tn_size_constant(b->sizes, mode == TN_PADS_AS_LISTED ? pads[g.rank + i] : 0);
         g.overhang[i] = b->sizes->zero;
-        if (mode == SAME_UPPER || mode == SAME_LOWER)
-            fit_padding(b->sizes, &g, i, x->dims[2 + i], mode);
-        else
-            count_windows(b, &g, i, x->dims[2 + i], ceil_mode && mode == NOT_SET);
     }
     return g;
 }
 
-static void lower_conv(tn_builder *b, const tn_operation *op)
+tn_geometry tn_read_geometry(tn_builder *b, const tn_operation *op, int rank, const tn_size *lengths,
+                             const tn_size *kernel, bool ceil_mode)
 {
-    tn_value x = spatial_input(b, op, TN_ON_FLOATS);
-    tn_value filter = tn_checked_rank(b, tn_input(b, op, 1), x->rank, x->rank, "the filter");
+    tn_geometry g = tn_read_kernel(b, op, rank, kernel);
+    for (int i = 0; i < rank; i++) {
+        if (g.auto_pad == TN_SAME_UPPER || g.auto_pad == TN_SAME_LOWER)
+            fit_padding(b->sizes, &g, i, lengths[i], g.auto_pad);
+        else
+            count_windows(b, &g, i, lengths[i], ceil_mode && g.auto_pad == TN_PADS_AS_LISTED);
+    }
+    return g;
+}
+
+tn_value tn_filter_input(tn_builder *b, const tn_operation *op, int rank)
+{
+    tn_value filter = tn_checked_rank(b, tn_input(b, op, 1), rank, rank, "the filter");
     if (tn_attribute_integers(b, op, "kernel_shape").given) {
-        int64_t stated[MAX_SPATIAL_RANK];
-        read_list(b, op, "kernel_shape", x->rank - 2, 1, stated);
-        for (int axis = 2; axis < x->rank; axis++)
+        int64_t stated[TN_MAX_WINDOW_RANK];
+        tn_read_spatial_list(b, op, "kernel_shape", rank - 2, 1, stated);
+        for (int axis = 2; axis < rank; axis++)
             filter = tn_require_dim(b, filter, axis, tn_size_constant(b->sizes, stated[axis - 2]),
                                     "the filter's spatial sizes must be those of kernel_shape");
     }
-    int64_t groups = tn_checked_range(b, tn_attribute_int(b, op, "group", 1), 1, INT32_MAX, "group");
-    geometry g = read_geometry(b, op, x, filter->dims + 2, false);
-    tn_value y = tn_convolve(b, x, filter, groups, g.strides, g.dilations, g.before, g.after);
+    return filter;
+}
 
-    tn_value bias = tn_optional_input(op, 2);
-    if (bias)
-        y = tn_binary(b, TN_ADD, y,
-                      tn_per_channel(b, bias, y, "the bias must be a vector with a value for each filter"));
-    tn_set_output(op, 0, y);
+int64_t tn_group_count(tn_builder *b, const tn_operation *op, const char *name)
+{
+    return tn_checked_range(b, tn_attribute_int(b, op, name, 1), 1, INT32_MAX, name);
+}
+
+tn_value tn_add_filter_bias(tn_builder *b, tn_value y, tn_value bias)
+{
+    const char *demand = "the bias must be a vector with a value for each filter";
+    return bias ? tn_binary(b, TN_ADD, y, tn_per_channel(b, bias, y, demand)) : y;
+}
+
+static void lower_conv(tn_builder *b, const tn_operation *op)
+{
+    tn_value x = tn_spatial_input(b, op, TN_ON_FLOATS), filter = tn_filter_input(b, op, x->rank);
+    int64_t groups = tn_group_count(b, op, "group");
+    tn_geometry g = tn_read_geometry(b, op, x->rank - 2, x->dims + 2, filter->dims + 2, false);
+    tn_value y = tn_convolve(b, x, filter, groups, g.strides, g.dilations, g.before, g.after);
+    tn_set_output(op, 0, tn_add_filter_bias(b, y, tn_optional_input(op, 2)));
 }
 
 /* ---- Pools ---- */
 
-static geometry pool_geometry(tn_builder *b, const tn_operation *op, tn_value x)
+static tn_geometry pool_geometry(tn_builder *b, const tn_operation *op, tn_value x)
 {
-    int64_t stated[MAX_SPATIAL_RANK];
-    tn_size kernel[MAX_SPATIAL_RANK] = {0};
+    int64_t stated[TN_MAX_WINDOW_RANK];
+    tn_size kernel[TN_MAX_WINDOW_RANK] = {0};
     tn_required_attribute(b, op, "kernel_shape", TN_ATTRIBUTE_INTS);
-    read_list(b, op, "kernel_shape", x->rank - 2, 1, stated);
+    tn_read_spatial_list(b, op, "kernel_shape", x->rank - 2, 1, stated);
     for (int i = 0; i < x->rank - 2; i++)
         kernel[i] = tn_size_constant(b->sizes, stated[i]);
-    return read_geometry(b, op, x, kernel, tn_attribute_int(b, op, "ceil_mode", 0));
+    return tn_read_geometry(b, op, x->rank - 2, x->dims + 2, kernel, tn_attribute_int(b, op, "ceil_mode", 0));
 }
 
 /* The windows over the last axes of `x`, with `fill` wherever they leave it. */
-static tn_value windows_of(tn_builder *b, const geometry *g, tn_value x, tn_value fill)
+static tn_value windows_of(tn_builder *b, const tn_geometry *g, tn_value x, tn_value fill)
 {
     tn_size before[TN_MAX_RANK], after[TN_MAX_RANK];
     for (int axis = 0; axis < x->rank; axis++) {
@@ -157,12 +160,12 @@ static tn_value windows_of(tn_builder *b, const geometry *g, tn_value x, tn_valu
                       g->dilations);
 }
 
-static tn_axes kernel_axes(const geometry *g, tn_value windows)
+static tn_axes kernel_axes(const tn_geometry *g, tn_value windows)
 {
     return tn_axes_between(windows->rank - g->rank, windows->rank);
 }
 
-static tn_value reduce_windows(tn_builder *b, const geometry *g, tn_function function, tn_value windows)
+static tn_value reduce_windows(tn_builder *b, const tn_geometry *g, tn_function function, tn_value windows)
 {
     tn_axes axes = kernel_axes(g, windows);
     return tn_squeeze(b, tn_reduce(b, function, windows, axes), axes);
@@ -196,7 +199,7 @@ static tn_value to_column_major(tn_builder *b, tn_value offsets, const tn_shape 
 }
 
 /* The offset in x of each window's first maximum, or -1 for a window that holds only padding. */
-static tn_value offsets_of_maxima(tn_builder *b, const geometry *g, tn_value x, tn_value windows,
+static tn_value offsets_of_maxima(tn_builder *b, const tn_geometry *g, tn_value x, tn_value windows,
                                   bool column_major)
 {
     tn_shape plane = spatial_shape(x), planes = tn_shape_of(x);
@@ -227,8 +230,8 @@ static tn_value first_maxima(tn_builder *b, tn_value windows, tn_axes axes)
 
 static void lower_max_pool(tn_builder *b, const tn_operation *op)
 {
-    tn_value x = spatial_input(b, op, TN_ON_NUMBERS);
-    geometry g = pool_geometry(b, op, x);
+    tn_value x = tn_spatial_input(b, op, TN_ON_NUMBERS);
+    tn_geometry g = pool_geometry(b, op, x);
     tn_value windows = windows_of(b, &g, x, tn_scalar_constant(b, x->dtype, tn_scalar_lowest(x->dtype)));
     tn_axes axes = kernel_axes(&g, windows);
     tn_set_output(op, 0, tn_squeeze(b, first_maxima(b, windows, axes), axes));
@@ -239,7 +242,7 @@ static void lower_max_pool(tn_builder *b, const tn_operation *op)
 }
 
 /* How many elements each window averages. The overhang never counts. */
-static tn_value window_counts(tn_builder *b, geometry g, tn_value x, bool counts_padding)
+static tn_value window_counts(tn_builder *b, tn_geometry g, tn_value x, bool counts_padding)
 {
     tn_sizes *sizes = b->sizes;
     tn_shape counted = spatial_shape(x);
@@ -261,8 +264,8 @@ static tn_value window_counts(tn_builder *b, geometry g, tn_value x, bool counts
 
 static void lower_average_pool(tn_builder *b, const tn_operation *op)
 {
-    tn_value input = spatial_input(b, op, TN_ON_FLOATS), x = tn_widen(b, input);
-    geometry g = pool_geometry(b, op, x);
+    tn_value input = tn_spatial_input(b, op, TN_ON_FLOATS), x = tn_widen(b, input);
+    tn_geometry g = pool_geometry(b, op, x);
     tn_value sums = reduce_windows(b, &g, TN_ADD, windows_of(b, &g, x, tn_real(b, x->dtype, 0)));
     tn_value counts = window_counts(b, g, x, tn_attribute_int(b, op, "count_include_pad", 0));
     tn_set_output(op, 0, tn_cast(b, tn_binary(b, TN_DIV, sums, counts), input->dtype));
@@ -275,8 +278,8 @@ static int64_t norm_order(tn_builder *b, const tn_operation *op)
 
 static void lower_lp_pool(tn_builder *b, const tn_operation *op)
 {
-    tn_value input = spatial_input(b, op, TN_ON_FLOATS), x = tn_widen(b, input);
-    geometry g = pool_geometry(b, op, x);
+    tn_value input = tn_spatial_input(b, op, TN_ON_FLOATS), x = tn_widen(b, input);
+    tn_geometry g = pool_geometry(b, op, x);
     tn_value windows = windows_of(b, &g, x, tn_real(b, x->dtype, 0));
     tn_axes axes = kernel_axes(&g, windows);
     tn_value y = tn_squeeze(b, tn_norm(b, windows, axes, norm_order(b, op)), axes);

@@ -10,6 +10,9 @@
 /* Counted as a tree, which is how a formula is copied and compared. */
 #define MOST_FORMULA_NODES 256
 
+/* The largest table, such as the matrix of a Fourier transform, that is kept although it has no sources. */
+#define LARGEST_TABLE_BYTES ((int64_t)2 << 20)
+
 /* Gathers are left out, because their faults belong to a run. */
 static bool is_static_step(tn_sizes *sizes, tn_value x)
 {
@@ -81,7 +84,9 @@ static void consider(marking *job, tn_sizes *sizes, tn_value x, tn_value reader)
         (reader->primitive == TN_MATMUL && job->target->widens_operands && tn_is_widened_weight(x)))
         return;
     int64_t growth = is_heavy ? (int64_t)sizeof(double) : 1; /* as from a byte to the widest type */
-    if (tn_static_bytes(sizes, x) <= tn_saturating_multiply(formula->source_bytes, growth))
+    int64_t limit =
+        tn_max(tn_saturating_multiply(formula->source_bytes, growth), is_heavy ? LARGEST_TABLE_BYTES : 0);
+    if (tn_static_bytes(sizes, x) <= limit)
         job->found = job->marked[x->id] = true;
 }
 

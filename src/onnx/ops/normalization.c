@@ -1,5 +1,5 @@
 /* Normalizations. Statistics are always computed in at least float32, whatever `stash_type` says. */
-#include "onnx/ops/ops.h"
+#include "onnx/ops/positions.h"
 
 static double epsilon_of(tn_builder *b, const tn_operation *op)
 {
@@ -193,12 +193,53 @@ static void lower_lp_normalization(tn_builder *b, const tn_operation *op)
     tn_set_output(op, 0, tn_cast(b, y, input->dtype));
 }
 
+/* x / (bias + alpha · the mean of x² over `size` neighbouring channels)^beta. */
+static void lower_local_response_normalization(tn_builder *b, const tn_operation *op)
+{
+    tn_sizes *s = b->sizes;
+    tn_value input = channels_first_input(b, op), x = tn_widen(b, input);
+    int64_t size = tn_checked_range(b, tn_required_int(b, op, "size"), 1, INT32_MAX, "size");
+    tn_size before = tn_size_min(s, tn_size_constant(s, (size - 1) / 2), x->dims[1]);
+    tn_size after = tn_size_min(s, tn_size_constant(s, size / 2), x->dims[1]);
+    tn_value squares = tn_pad_axis(b, tn_binary(b, TN_MUL, x, x), 1, before, after);
+
+    tn_view neighbours = tn_identity_view(b, x);
+    tn_append_dim(b, &neighbours.shape, tn_size_plus(s, tn_size_add(s, before, after), 1));
+    neighbours.source_axes[x->rank] = 1;
+    neighbours.steps[x->rank] = s->one;
+    tn_value sums = tn_reduce(b, TN_ADD, tn_apply_view(b, squares, &neighbours), TN_AXIS(x->rank));
+    sums = tn_squeeze(b, sums, TN_AXIS(x->rank));
+
+    tn_value base =
+        tn_binary_scalar(b, TN_MUL, sums, tn_attribute_float(b, op, "alpha", 1e-4f) / (double)size);
+    base = tn_binary_scalar(b, TN_ADD, base, tn_attribute_float(b, op, "bias", 1));
+    tn_value divisor = tn_binary_scalar(b, TN_POW, base, tn_attribute_float(b, op, "beta", 0.75f));
+    tn_set_output(op, 0, tn_cast(b, tn_binary(b, TN_DIV, x, divisor), input->dtype));
+}
+
+/* The standard adds its epsilon to the deviation, and not to the variance. */
+static void lower_mean_variance_normalization(tn_builder *b, const tn_operation *op)
+{
+    tn_value input = tn_typed_input(b, op, 0, TN_ON_FLOATS), x = tn_widen(b, input);
+    tn_integer_operand listed = tn_attribute_integers(b, op, "axes");
+    static const int64_t all_but_channels[] = {0, 2, 3};
+    if (!listed.given)
+        listed = (tn_integer_operand){true, 3, all_but_channels};
+    tn_axes axes = listed.count ? tn_axis_set(b, listed, x->rank) : tn_axes_between(0, x->rank);
+    tn_value mean = tn_mean(b, x, axes), spread = tn_unary(b, TN_SQRT, variance_about(b, x, mean, axes));
+    spread = tn_binary_scalar(b, TN_ADD, spread, 1e-9);
+    tn_value y = tn_binary(b, TN_DIV, tn_binary(b, TN_SUB, x, mean), spread);
+    tn_set_output(op, 0, tn_cast(b, y, input->dtype));
+}
+
 const tn_onnx_op tn_normalization_ops[] = {
     {"BatchNormalization", 1, {5, 5}, lower_batch_normalization},
     {"GroupNormalization", 18, {3, 3}, lower_group_normalization},
     {"InstanceNormalization", 1, {3, 3}, lower_instance_normalization},
     {"LayerNormalization", 17, {2, 3}, lower_layer_normalization},
     {"LpNormalization", 1, {1, 1}, lower_lp_normalization},
+    {"LRN", 1, {1, 1}, lower_local_response_normalization},
+    {"MeanVarianceNormalization", 9, {1, 1}, lower_mean_variance_normalization},
     {"RMSNormalization", 23, {2, 2}, lower_rms_normalization},
     {0},
 };

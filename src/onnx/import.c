@@ -5,9 +5,6 @@
 /* Each derivative is a few times the size of the last. */
 #define MOST_NESTED_PARTS 6
 
-/* Calls multiply a function's nodes, and nested loops may each build their bodies several times. */
-#define MOST_NESTED_NODES (1 << 20)
-
 /* The values that a graph has defined so far, by name. */
 typedef struct tn_scope {
     struct tn_scope *outer;
@@ -189,9 +186,9 @@ static void lower_node(tn_builder *b, tn_scope *scope, const tn_onnx_node *node)
     if (call)
         origin.name = tn_format(b->arena, "%.300s/%.100s", call->name, node->name);
     b->origin = TN_COPY(b->arena, &origin, 1);
-    if (scope->depth > 1 && ++scope->job->nested_count > MOST_NESTED_NODES)
+    if (scope->depth > 1 && ++scope->job->nested_count > TN_MAX_NESTED_NODES)
         tn_fail(b, TENON_UNSUPPORTED, "functions and subgraphs expand to more than %d nodes; nest them less",
-                MOST_NESTED_NODES);
+                TN_MAX_NESTED_NODES);
 
     tn_value *inputs = TN_NEW(b->arena, tn_value, node->input_count);
     for (int i = 0; i < node->input_count; i++) {

@@ -46,27 +46,39 @@ static tenon_status check_operator(const tn_onnx_node *node, tenon_error *error)
 
 typedef struct survey {
     tn_arena *arena;
-    tn_map *checked;
+    tn_map *checked; /* from a function to the number of nodes that a call of it stands for */
     int depth;
+    int64_t node_count;
 } survey;
+
+static void check_node(void *closure, const tn_onnx_node *node);
+
+static tenon_status check_call(survey *job, const tn_onnx_function *function, tenon_error *error)
+{
+    const int64_t *count = tn_map_get(job->checked, (const void *)&function, sizeof(void *));
+    if (!count && job->depth == TN_MAX_CALL_DEPTH)
+        return tn_error(error, TENON_UNSUPPORTED,
+                        "a function calls itself, or calls are nested more than %d deep; inline them",
+                        TN_MAX_CALL_DEPTH);
+    if (!count) {
+        survey inner = {job->arena, job->checked, job->depth + 1};
+        tn_visit_nodes(&function->body, check_node, &inner);
+        count = TN_COPY(job->arena, &inner.node_count, 1);
+        tn_map_put(job->arena, job->checked, (const void *)&function, sizeof(void *), count);
+    }
+    job->node_count += *count;
+    if (job->node_count > TN_MAX_NESTED_NODES)
+        return tn_error(error, TENON_UNSUPPORTED, "functions expand to more than %d nodes; nest them less",
+                        TN_MAX_NESTED_NODES);
+    return TENON_OK;
+}
 
 static void check_node(void *closure, const tn_onnx_node *node)
 {
-    const survey *job = closure;
+    survey *job = closure;
     tenon_error error;
-    if (node->function && tn_map_get(job->checked, &node->function, sizeof(void *)))
-        return;
-    if (node->function && job->depth < TN_MAX_CALL_DEPTH) {
-        tn_visit_nodes(&node->function->body, check_node,
-                       &(survey){job->arena, job->checked, job->depth + 1});
-        tn_map_put(job->arena, job->checked, &node->function, sizeof(void *), node);
-        return;
-    }
-    if (node->function)
-        tn_error(&error, TENON_UNSUPPORTED,
-                 "a function calls itself, or calls are nested more than %d deep; inline them",
-                 TN_MAX_CALL_DEPTH);
-    else if (check_operator(node, &error) == TENON_OK)
+    job->node_count += job->depth > 0;
+    if ((node->function ? check_call(job, node->function, &error) : check_operator(node, &error)) == TENON_OK)
         return;
     tn_error_at(&error, &(tn_origin){node->name, node->op_type});
     tn_raise_error(job->arena, &error);

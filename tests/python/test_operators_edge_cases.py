@@ -328,14 +328,23 @@ def widen(x: Array) -> Array:
     return x if x.dtype.kind in "biu" else x.astype(np.float64)
 
 
-@pytest.mark.parametrize("make", CASES)
-def test_edge_case(device, make):
+def prepare(make):
     case = make(np.random.default_rng(zlib.crc32(make.__name__.encode())))
     graph = parser.parse_graph(f"{make.__name__} {case.graph}")
     graph.initializer.extend(
         numpy_helper.from_array(value, name) for name, value in case.initializers.items()
     )
-    model = serialise(graph, case.opset)
+    return case, graph, serialise(graph, case.opset)
+
+
+def all_models():
+    """The name, the bytes and the first feed of each."""
+    return [(graph.name, model, case.feeds[0]) for case, graph, model in map(prepare, CASES)]
+
+
+@pytest.mark.parametrize("make", CASES)
+def test_edge_case(device, make):
+    case, graph, model = prepare(make)
     onnx.checker.check_model(model, full_check=True)
     session = tenon.InferenceSession(model, device=device)
     for feed in case.feeds:

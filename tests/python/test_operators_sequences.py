@@ -40,16 +40,22 @@ def test_matches_onnxruntime(device, body):
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        ("y = SplitToSequence(x)", '"y" is a sequence'),
-        ("s = SplitToSequence(x) y = Neg(s)", '"s" is a sequence'),
+        ("y = SplitToSequence(x)", "not declared so"),
+        ("s = SplitToSequence(x) y = Neg(s)", 'input "s" is a sequence of float32'),
         ("s = SequenceConstruct(x) t = SequenceInsert(s, s) y = SequenceLength(t)", "a sequence"),
         ("y = SequenceAt(x, zero)", "takes a sequence"),
-        ("s = SplitToSequence(x) y = SequenceAt(s, nine)", "position 9 is outside"),
+        (
+            "s = SplitToSequence(x) y = SequenceAt(s, nine)",
+            "must lie inside the sequence, but 9 is more",
+        ),
         ("s = SplitToSequence(x, lengths) y = SequenceLength(s)", "add up"),
         ("s = SplitToSequence(x, zero) y = SequenceLength(s)", "must be positive"),
         ("s = SequenceEmpty() y = ConcatFromSequence<axis = 0>(s)", "empty"),
-        ("s = SequenceEmpty() t = SequenceErase(s) y = SequenceLength(t)", "empty"),
-        ("s = SequenceConstruct(x, one) y = SequenceLength(s)", "one type"),
+        ("s = SequenceEmpty() t = SequenceErase(s) y = SequenceLength(t)", "inside the sequence"),
+        (
+            "s = SequenceConstruct(x, one) y = SequenceLength(s)",
+            "cannot be in a sequence of float32",
+        ),
     ],
 )
 def test_refusals(device, body, words):

@@ -4,15 +4,18 @@
 #   make train      train that Llama on a text, in C, until it writes words
 #   make test       install what the tests need, and run them all
 #   make quick      the tests that are not marked slow
-#   make sanitize   those again, under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make published  compare published models, and other libraries' exports, with ONNX Runtime
+#   make sanitize   the quick tests again, under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make lint       clang-format, clang-tidy, ruff and mypy
 #   make bench      time Tenon beside ONNX Runtime
+#   make docs       write docs/operator-list.md from the lowering table
 #
 # ARGS goes to pytest or the benchmark, as in: make quick ARGS="--device cuda -k llama"
 
 PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CMAKE_OPTIONS ?=
+RELEASE ?= build/release
 
 TOOLS := $(CURDIR)/build/venv/bin
 PYTEST := $(TOOLS)/python -m pytest -q --numprocesses $(JOBS) --dist worksteal
@@ -21,22 +24,26 @@ export PYTHONPATH := $(CURDIR)/build/test/python
 export TENON_COMMAND := $(CURDIR)/build/test/tenon
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo train test quick sanitize lint bench models test-build sanitize-build clean
+.PHONY: demo train test quick published sanitize lint bench docs models test-build sanitize-build clean
 
 demo:
-	cmake -S . -B build/release
-	MAKEFLAGS=-s cmake --build build/release --parallel $(JOBS) --target llama_loss tenon_command
-	cd examples/llama_loss && ../../build/release/examples/llama_loss
+	cmake -S . -B $(RELEASE)
+	MAKEFLAGS=-s cmake --build $(RELEASE) --parallel $(JOBS) --target llama_loss tenon_command
+	cd examples/llama_loss && ../../$(RELEASE)/examples/llama_loss
 
 train:
-	cmake -S . -B build/release
-	MAKEFLAGS=-s cmake --build build/release --parallel $(JOBS) --target train_llama
-	build/release/examples/train_llama examples/llama_loss/model.onnx examples/train_llama.txt build/trained_llama.onnx
+	cmake -S . -B $(RELEASE)
+	MAKEFLAGS=-s cmake --build $(RELEASE) --parallel $(JOBS) --target train_llama
+	$(RELEASE)/examples/train_llama examples/llama_loss/model.onnx examples/train_llama.txt build/trained_llama.onnx
 
 quick: SELECT := -m "not slow and not published"
 test quick: test-build models
 	cd build/test && ctest --parallel $(JOBS) --output-on-failure
 	$(PYTEST) tests/python $(SELECT) $(ARGS)
+
+published: test-build
+	$(TOOLS)/uv pip install --quiet --system-certs --python $(TOOLS)/python --group published
+	$(TOOLS)/python -m pytest -q tests/python -m published $(ARGS)
 
 # Python itself is not built with the sanitizers, so their runtime is preloaded, with the C++ library
 # whose exceptions it intercepts. Python also leaks by design. The command needs neither allowance.
@@ -58,6 +65,10 @@ lint: test-build
 
 bench: test-build
 	$(TOOLS)/python bench/compare.py $(ARGS)
+
+docs: test-build
+	sed -i '/^|/,$$d' docs/operator-list.md
+	$(TENON_COMMAND) ops --markdown >> docs/operator-list.md
 
 clean:
 	rm -rf build

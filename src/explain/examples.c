@@ -36,8 +36,6 @@ static void make_up_container(tn_explanation *e, tn_map *by_name, int input)
 {
     const tn_onnx_value *declared = &e->program->model->graph.inputs[input];
     tn_example *elements = &e->examples[input], *index = &e->examples[declared->partner], *note = index + 1;
-    if (!declared->info.key_dtype && declared->item_rank < 0)
-        return;
     elements->tensor = (tenon_tensor){.dtype = declared->info.dtype, .rank = 1};
     elements->axes[0] = free_axis(e, by_name, "", input, 0);
     if (declared->info.key_dtype) {
@@ -45,8 +43,9 @@ static void make_up_container(tn_explanation *e, tn_map *by_name, int input)
         index->axes[0] = elements->axes[0];
         return;
     }
-    int64_t ranks[] = {declared->item_rank, declared->item_rank};
-    *index = (tn_example){{.dtype = TN_I64, .rank = 2}, {0, TN_FIRST_SIZE_COLUMN + declared->item_rank}};
+    e->has_guessed_rank |= declared->item_rank < 0;
+    int64_t rank = declared->item_rank < 0 ? 1 : declared->item_rank, ranks[] = {rank, rank};
+    *index = (tn_example){{.dtype = TN_I64, .rank = 2}, {0, TN_FIRST_SIZE_COLUMN + rank}};
     index->axes[0] = free_axis(e, by_name, "", declared->partner, 0);
     *note = (tn_example){{.dtype = TN_I64, .rank = 1, .data = TN_COPY(e->arena, ranks, 2)}, {2}};
 }
@@ -299,7 +298,8 @@ static void move_a_size(tn_explanation *e, tn_sizes *sizes)
         if (!size)
             continue;
         tn_size_change_example(sizes, s.symbol, size);
-        e->has_searched = round->sizes_moved = true;
+        round->sizes_moved = true;
+        e->has_pinned_axis |= size == 1;
         round->sizes_misfit = false;
         round->must_restart = size == 1;
         if (round->must_restart)

@@ -65,7 +65,8 @@ typedef struct tn_explanation {
     tenon_program *program;
     tn_example *examples; /* by input */
     TN_LIST(tn_free_axis *) free_axes;
-    bool has_searched; /* some sizes are not the first ones tried */
+    bool has_pinned_axis;  /* a free one has been given the size 1, and is a constant since */
+    bool has_guessed_rank; /* of the tensors in a sequence */
     TN_LIST(tn_node_entry *) nodes;
     tn_map entries; /* by the node's address */
     TN_LIST(const tenon_report_requirement *) requirements;

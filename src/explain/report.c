@@ -304,6 +304,8 @@ static void list_assumptions(writer *w)
     if (w->e->program->model->missing_weights)
         TN_PUSH(w->arena, &w->assumptions,
                 "the weights, whose file is missing here, are as the graph declares them");
+    if (w->e->has_guessed_rank)
+        TN_PUSH(w->arena, &w->assumptions, "a sequence whose tensors have no declared rank holds vectors");
     bool has_free_axis = false;
     for (int i = 0; i < w->e->free_axes.count; i++)
         has_free_axis |= !w->e->free_axes.items[i]->is_given;

@@ -146,9 +146,10 @@ static bool may_be_the_examples_fault(const tn_explanation *e, const tn_operatio
     const tn_round *round = &e->round;
     if (status == TENON_INTERNAL_ERROR)
         return false;
-    return reads_list_of_free_length(e, op) || (round->guessed.count && status != TENON_UNSUPPORTED) ||
+    return reads_list_of_free_length(e, op) ||
+           ((round->guessed.count || e->has_guessed_rank) && status != TENON_UNSUPPORTED) ||
            (status == TENON_INVALID_ARGUMENT &&
-            (round->sizes_misfit || round->stand_in_count || e->has_searched));
+            (round->sizes_misfit || round->stand_in_count || e->has_pinned_axis));
 }
 
 static tenon_status try_lowering(tn_explanation *e, tn_operation *op, tenon_error *error)

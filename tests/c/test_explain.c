@@ -3,10 +3,19 @@
 #include "onnx_writer.h"
 #include "tenon/explain.h"
 
+static message vector_type(void)
+{
+    return nested(1, JOIN(integer(1, TENON_FLOAT32), nested(2, nested(1, text(2, "n")))));
+}
+
+static message vector_input(const char *name)
+{
+    return nested(11, JOIN(text(1, name), nested(2, vector_type())));
+}
+
 static message sequence_value(int field, const char *name)
 {
-    message tensor = nested(1, JOIN(integer(1, TENON_FLOAT32), nested(2, nested(1, text(2, "n")))));
-    return nested(field, JOIN(text(1, name), nested(2, nested(4, nested(1, tensor)))));
+    return nested(field, JOIN(text(1, name), nested(2, nested(4, nested(1, vector_type())))));
 }
 
 static tenon_model *load(message graph)
@@ -24,9 +33,9 @@ static void exhaust(tenon_status (*attempt)(void *closure), void *closure)
     int allowed = 0;
     for (; status == TENON_OUT_OF_MEMORY; allowed++) {
         allocations_allowed = allowed;
-        tn_allocation_hook = limit_allocations;
+        tn_set_allocation_gate(limit_allocations);
         status = attempt(closure);
-        tn_allocation_hook = NULL;
+        tn_set_allocation_gate(NULL);
     }
     assert_int_equal(status, TENON_OK);
     assert_true(allowed > 3);
@@ -44,7 +53,7 @@ static tenon_status explain_and_write(void *model)
     assert_int_equal(report->verdict, TENON_CANNOT_RUN);
     assert_int_equal(report->node_count, 2);
     assert_int_equal(report->nodes[0]->placement, TENON_FUSED);
-    assert_string_equal(report->nodes[0]->outputs[0]->type, "float32[x[0]]");
+    assert_string_equal(report->nodes[0]->outputs[0]->type, "float32[n]");
     assert_int_equal(report->refusals[0]->node, 1);
     char *page;
     status = tenon_report_text(report, "html", &page, NULL);
@@ -57,8 +66,8 @@ static tenon_status explain_and_write(void *model)
 static void a_report_is_whole_or_absent(void **state)
 {
     (void)state;
-    tenon_model *model = load(
-        JOIN(input("x"), node("Exp", "x", "e", NOTHING), node("Imagine", "e", "y", NOTHING), output("y")));
+    tenon_model *model = load(JOIN(vector_input("x"), node("Exp", "x", "e", NOTHING),
+                                   node("Imagine", "e", "y", NOTHING), output("y")));
     exhaust(explain_and_write, model);
     tenon_model_free(model);
 }
@@ -90,7 +99,7 @@ static tenon_status insert_into_sequence(void *program)
 static void a_sequence_is_whole_or_absent(void **state)
 {
     (void)state;
-    tenon_model *model = load(JOIN(sequence_value(11, "s"), input("x"),
+    tenon_model *model = load(JOIN(sequence_value(11, "s"), vector_input("x"),
                                    node("SequenceInsert", "s x", "t", NOTHING), sequence_value(12, "t")));
     assert_int_equal(tenon_model_value_count(model, TENON_INPUT), 2);
     assert_int_equal(tenon_model_value(model, TENON_OUTPUT, 0)->container, TENON_SEQUENCE);

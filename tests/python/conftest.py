@@ -1,4 +1,4 @@
-"""Lets one suite test every device, and be thinned where that is slow: `--device cuda --sample 8`."""
+"""Lets one suite test every device, thinned where that is slow: `--device cuda --sample 8`."""
 
 import itertools
 import zlib

@@ -1,4 +1,4 @@
-"""Loops, sequences whose length only the run knows, optionals and functions, against ONNX Runtime."""
+"""Loops, sequences of any length, optionals and functions, against ONNX Runtime."""
 
 import numpy as np
 import onnx
@@ -85,7 +85,7 @@ def test_a_loop_that_does_not_start(device):
         "s = Sin(x) w = Concat<axis = 1>(s, v)",
         "m = ReduceMean(v, first) w = Concat<axis = 0>(v, m)",
         "w = Transpose(v)",
-        "from = Constant<value_ints = [1]>() to = Constant<value_ints = [99]>() w = Slice(v, from, to)",
+        "a = Constant<value_ints = [1]>() z = Constant<value_ints = [99]>() w = Slice(v, a, z)",
     ],
 )
 def test_a_carried_value_changes_its_shape(device, step):
@@ -185,7 +185,8 @@ ROWS = "k = Cast<to = 1>(i) e = Add(x, k) "
 @pytest.mark.parametrize(("axis", "new"), [(0, 0), (1, 0), (0, 1), (1, 1), (-1, 1)])
 def test_a_list_that_a_loop_builds(device, place, axis, new):
     build = loop(LIST, ON + ROWS + f"t = SequenceInsert(s, e{place})", MORE)
-    body = f"none = SequenceEmpty() {build} y = ConcatFromSequence<axis = {axis}, new_axis = {new}>(list)"
+    body = f"""none = SequenceEmpty() {build}
+        y = ConcatFromSequence<axis = {axis}, new_axis = {new}>(list)"""
     signature = f"(int64 n, float[r, c] x) => (float[?, ?{', ?' * new}] y, seq(float[?, ?]) list)"
     check(model_of(signature, body), device, *trips(3, 1, 50), most_variants=1)
 

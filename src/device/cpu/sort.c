@@ -7,7 +7,6 @@
 #include "device/cpu/cpu.h"
 
 #define FEWEST_SHARED_ELEMENTS 8192
-#define FEWEST_SPARE_ENTRIES 16
 #define MOST_INSERTED_ENTRIES 48
 #define DIGIT_BITS 8
 #define DIGIT_VALUES (1 << DIGIT_BITS)
@@ -17,13 +16,11 @@ typedef struct entry {
     int64_t place;
 } entry;
 
-/* Floats of one sign are in the order of their bits. */
-static uint64_t float_key(uint64_t bits, uint64_t sign, uint64_t infinity)
+/* Floats of one sign are in the order of their bits. A branch on the sign would often be guessed wrong. */
+static inline uint64_t float_key(uint64_t bits, uint64_t sign, uint64_t infinity)
 {
-    uint64_t magnitude = bits & (sign - 1);
-    if (magnitude > infinity)
-        return sign + infinity + 1;
-    return bits & sign ? sign - magnitude : sign + magnitude;
+    uint64_t magnitude = bits & (sign - 1), negation = 0 - (uint64_t)(bits >= sign);
+    return magnitude > infinity ? sign + infinity + 1 : sign + ((magnitude ^ negation) - negation);
 }
 
 static inline uint64_t ascending_key(tn_dtype dtype, const char *row, int64_t place)
@@ -88,26 +85,27 @@ typedef struct sort_job {
     entry *shortlists;
 } sort_job;
 
-static void sort_row(const sort_job *job, const char *row, entry *shortlist, int64_t *places)
+/* The job is a copy, which stores to the shortlist cannot change, so its fields stay in registers. */
+static void sort_row(sort_job job, const char *row, entry *shortlist, int64_t *places)
 {
     int64_t place = 0, listed = 0;
-    for (; place < job->capacity; place++)
-        shortlist[listed++] = (entry){ascending_key(job->dtype, row, place) ^ job->flip, place};
+    for (; place < job.capacity; place++)
+        shortlist[listed++] = (entry){ascending_key(job.dtype, row, place) ^ job.flip, place};
     while (true) {
         if (listed <= MOST_INSERTED_ENTRIES)
             sort_by_insertion(shortlist, listed);
         else
-            sort_by_digits(shortlist, shortlist + job->capacity, listed);
-        if (place == job->length)
+            sort_by_digits(shortlist, shortlist + job.capacity, listed);
+        if (place == job.length)
             break;
-        uint64_t last_kept = shortlist[job->count - 1].key;
-        for (listed = job->count; place < job->length && listed < job->capacity; place++) {
-            uint64_t key = ascending_key(job->dtype, row, place) ^ job->flip;
+        uint64_t last_kept = shortlist[job.count - 1].key;
+        for (listed = job.count; place < job.length && listed < job.capacity; place++) {
+            uint64_t key = ascending_key(job.dtype, row, place) ^ job.flip;
             if (key < last_kept)
                 shortlist[listed++] = (entry){key, place};
         }
     }
-    for (int64_t i = 0; i < job->count; i++)
+    for (int64_t i = 0; i < job.count; i++)
         places[i] = shortlist[i].place;
 }
 
@@ -118,7 +116,7 @@ static void sort_rows(void *argument, int64_t task, int worker)
     int64_t end = tn_min((task + 1) * job->rows_per_task, job->rows);
     entry *shortlist = job->shortlists + (job->rows_per_task < job->rows ? worker : 0) * job->capacity * 2;
     for (int64_t row = task * job->rows_per_task; row < end; row++)
-        sort_row(job, job->x + row * row_bytes, shortlist, job->result + row * job->count);
+        sort_row(*job, job->x + row * row_bytes, shortlist, job->result + row * job->count);
 }
 
 bool tn_cpu_sort(tn_cpu_stream *stream, const tn_step *step, const tn_frame *frame)
@@ -133,7 +131,8 @@ bool tn_cpu_sort(tn_cpu_stream *stream, const tn_step *step, const tn_frame *fra
     if (job.rows == 0 || job.count == 0)
         return true;
     job.x = tn_cpu_locate(frame, &step->operands[0]);
-    job.capacity = tn_min(job.length, 2 * job.count + FEWEST_SPARE_ENTRIES);
+    /* A short list takes each newcomer in at once, which keeps the key to beat as hard as it can be. */
+    job.capacity = tn_min(job.length, job.count < MOST_INSERTED_ENTRIES / 2 ? job.count + 1 : 2 * job.count);
     job.rows_per_task = tn_divide_up(FEWEST_SHARED_ELEMENTS, job.length);
     int64_t task_count = tn_divide_up(job.rows, job.rows_per_task);
     int64_t workers = task_count > 1 ? tn_thread_count(stream->team.pool) : 1;

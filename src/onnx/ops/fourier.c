@@ -5,8 +5,8 @@
  * - Otherwise Bluestein's method makes it a circular convolution, whose length we are free to choose. That is
  *   three factors near the cube root of 2n, which are sizes, so one plan serves every n.
  *
- * A complex number is a last axis of 2. Angles are reduced as integers, so their error does not grow with n.
- */
+ * The real and the imaginary parts of a row lie apart, so that every kernel's last axis is long. Angles are
+ * reduced as integers, so their error does not grow with n. */
 #include "onnx/ops/fourier.h"
 
 #define PI 3.14159265358979323846
@@ -27,14 +27,15 @@ typedef struct factors {
     tn_size items[MOST_FACTORS];
 } factors;
 
-tn_value tn_cosine_of_fraction(tn_builder *b, tn_value steps, tn_size period)
+tn_value tn_cosine_of_fraction(tn_builder *b, tn_value steps, tn_size period, tn_dtype dtype)
 {
     /* The cosine is the sine of a triangle wave that stays within a quarter turn of 0. */
     tn_size quarter = tn_size_floor_divide(b->sizes, period, tn_size_constant(b->sizes, 4));
     tn_value wave = tn_binary_size(b, TN_SUB, tn_binary_size(b, TN_REM, steps, period),
                                    tn_size_times(b->sizes, quarter, 2));
     wave = tn_cast(b, tn_binary_size(b, TN_SUB, tn_unary(b, TN_ABS, wave), quarter), TN_F64);
-    return tn_unary(b, TN_SIN, tn_binary_scalar(b, TN_MUL, tn_binary_size(b, TN_DIV, wave, quarter), PI / 2));
+    tn_value angle = tn_binary_scalar(b, TN_MUL, tn_binary_size(b, TN_DIV, wave, quarter), PI / 2);
+    return tn_unary(b, TN_SIN, tn_cast(b, angle, dtype));
 }
 
 /* Multiplying by exp(∓2πi · steps / period) takes part p of a number to part q with the factor that this
@@ -45,7 +46,7 @@ static tn_value rotation(tn_builder *b, tn_value steps, tn_size period, tn_value
     tn_value quarters = is_inverse ? tn_binary(b, TN_SUB, from, to) : tn_binary(b, TN_SUB, to, from);
     quarters = tn_binary_size(b, TN_MUL, tn_binary_scalar(b, TN_ADD, quarters, 4), period);
     tn_value angle = tn_binary(b, TN_ADD, tn_binary_scalar(b, TN_MUL, steps, 4), quarters);
-    return tn_cast(b, tn_cosine_of_fraction(b, angle, tn_size_times(b->sizes, period, 4)), dtype);
+    return tn_cosine_of_fraction(b, angle, tn_size_times(b->sizes, period, 4), dtype);
 }
 
 static tn_value part_numbers(tn_builder *b, int parts, int later_axes)
@@ -53,40 +54,43 @@ static tn_value part_numbers(tn_builder *b, int parts, int later_axes)
     return tn_count_up(b, tn_size_constant(b->sizes, parts), TN_I64, later_axes);
 }
 
-/* exp(∓2πi · steps / period), for `steps` whose last axis has size 1. */
+/* exp(∓2πi · steps / period), for `steps` whose axis of parts has size 1. */
 static tn_value roots(tn_builder *b, tn_value steps, tn_size period, bool is_inverse, tn_dtype dtype)
 {
     tn_value real_part = tn_integer(b, TN_I64, 0);
-    return rotation(b, steps, period, real_part, part_numbers(b, 2, 0), is_inverse, dtype);
+    return rotation(b, steps, period, real_part, part_numbers(b, 2, 1), is_inverse, dtype);
 }
 
-/* `x` may be real. */
+/* Both are [..., parts, count], and `x` may be real. */
 static tn_value multiply(tn_builder *b, tn_value x, tn_value y)
 {
     tn_size one = b->sizes->one;
-    int last = x->rank - 1;
-    tn_value product = tn_binary(b, TN_MUL, tn_slice(b, x, last, b->sizes->zero, 1, one), y);
-    if (tn_size_is(b->sizes, x->dims[last], 1))
+    int parts = x->rank - 2;
+    tn_value product = tn_binary(b, TN_MUL, tn_slice(b, x, parts, b->sizes->zero, 1, one), y);
+    if (tn_size_is(b->sizes, x->dims[parts], 1))
         return product;
-    tn_value signs = tn_cast(b, tn_constant(b, TN_I64, 1, &(int64_t){2}, (int64_t[]){-1, 1}), x->dtype);
-    tn_value turned = tn_binary(b, TN_MUL, tn_reverse(b, y, y->rank - 1), signs);
-    return tn_binary(b, TN_ADD, product, tn_binary(b, TN_MUL, tn_slice(b, x, last, one, 1, one), turned));
+    tn_value signs = tn_cast(b, tn_constant(b, TN_I64, 2, (int64_t[]){2, 1}, (int64_t[]){-1, 1}), x->dtype);
+    tn_value turned = tn_binary(b, TN_MUL, tn_slice(b, x, parts, one, 1, one), signs);
+    return tn_binary(b, TN_ADD, product, tn_binary(b, TN_MUL, turned, tn_reverse(b, y, y->rank - 2)));
 }
 
-/* x[..., count, parts] gives [..., bins, parts]. */
+/* [parts · count, parts · bins], for x[rows, parts, count, ...]. */
+static tn_value matrix_for(tn_builder *b, tn_value x, const tn_transform *t)
+{
+    tn_value from = tn_count_up(b, x->dims[1], TN_I64, 3), places = tn_count_up(b, x->dims[2], TN_I64, 2);
+    tn_value steps = tn_binary(b, TN_MUL, places, tn_iota(b, t->bins));
+    tn_value matrix =
+        rotation(b, steps, t->length, from, part_numbers(b, t->parts, 1), t->is_inverse, TN_F64);
+    return tn_merge_axes(b, tn_merge_axes(b, tn_cast(b, matrix, x->dtype), 2), 0);
+}
+
 static tn_value by_matrix(tn_builder *b, tn_value x, const tn_transform *t)
 {
-    tn_value places = tn_count_up(b, x->dims[x->rank - 2], TN_I64, 3),
-             from = tn_count_up(b, x->dims[x->rank - 1], TN_I64, 2);
-    tn_value steps = tn_binary(b, TN_MUL, places, tn_count_up(b, t->bins, TN_I64, 1));
-    tn_value matrix =
-        rotation(b, steps, t->length, from, part_numbers(b, t->parts, 0), t->is_inverse, x->dtype);
-    matrix = tn_merge_axes(b, tn_merge_axes(b, matrix, 2), 0);
-    tn_value y = tn_matmul(b, tn_merge_axes(b, x, x->rank - 2), matrix);
-    return tn_split_axis(b, y, y->rank - 1, t->bins, tn_size_constant(b->sizes, t->parts));
+    tn_value matrix = matrix_for(b, x, t), y = tn_matmul(b, tn_merge_axes(b, x, 1), matrix);
+    return tn_split_axis(b, y, 1, tn_size_constant(b->sizes, t->parts), t->bins);
 }
 
-/* The whole transform of x[rows, n, parts], where n is the product of the factors. With n = radix · rest,
+/* The whole transform of x[rows, parts, n], where n is the product of the radices. With n = radix · rest,
  * place j·rest + r and bin m·radix + k, it is a transform over j, a turn by r·k / n, and a transform over r.
  */
 static tn_value by_factors(tn_builder *b, tn_value x, const tn_size *radices, int count, bool is_inverse)
@@ -95,27 +99,35 @@ static tn_value by_factors(tn_builder *b, tn_value x, const tn_size *radices, in
     tn_transform first = {radix, radix, 2, is_inverse};
     if (count == 1)
         return by_matrix(b, x, &first);
-    tn_value y = by_matrix(b, tn_swap_axes(b, tn_split_axis(b, x, 1, radix, rest), 1, 2), &first);
-    tn_value bins = tn_count_up(b, radix, TN_I64, 2),
-             steps = tn_binary(b, TN_MUL, bins, tn_count_up(b, rest, TN_I64, 1));
-    y = tn_swap_axes(b, y, 1, 2);
-    y = multiply(b, y, roots(b, steps, x->dims[1], is_inverse, x->dtype));
+    tn_value y = tn_split_axis(b, x, 2, radix, rest),
+             matrix = tn_swap_axes(b, matrix_for(b, y, &first), 0, 1);
+    y = tn_matmul(b, matrix, tn_merge_axes(b, y, 1));
+    y = tn_swap_axes(b, tn_split_axis(b, y, 1, tn_size_constant(b->sizes, 2), radix), 1, 2);
+
+    /* Now [rows, k, parts, r]. */
+    tn_value bins = tn_count_up(b, radix, TN_I64, 2), steps = tn_binary(b, TN_MUL, bins, tn_iota(b, rest));
+    y = multiply(b, y, roots(b, steps, x->dims[2], is_inverse, x->dtype));
     y = by_factors(b, tn_merge_axes(b, y, 0), radices + 1, count - 1, is_inverse);
-    return tn_merge_axes(b, tn_swap_axes(b, tn_split_axis(b, y, 0, rows, radix), 1, 2), 1);
+    return tn_merge_axes(b, tn_move_axis(b, tn_split_axis(b, y, 0, rows, radix), 1, 3), 2);
 }
 
 static tn_value extended(tn_builder *b, tn_value x, tn_size length)
 {
-    return tn_pad_axis(b, x, 1, b->sizes->zero, tn_size_subtract(b->sizes, length, x->dims[1]));
+    return tn_pad_axis(b, x, 2, b->sizes->zero, tn_size_subtract(b->sizes, length, x->dims[2]));
+}
+
+static tn_value first_of(tn_builder *b, tn_value x, tn_size count)
+{
+    return tn_slice(b, x, x->rank - 1, b->sizes->zero, 1, count);
 }
 
 static tn_value wanted_part(tn_builder *b, tn_value y, const tn_transform *t)
 {
-    y = tn_slice(b, y, 1, b->sizes->zero, 1, t->bins);
-    return tn_slice(b, y, 2, b->sizes->zero, 1, tn_size_constant(b->sizes, t->parts));
+    return tn_slice(b, first_of(b, y, t->bins), 1, b->sizes->zero, 1, tn_size_constant(b->sizes, t->parts));
 }
 
-/* False if `length` has a prime factor that is too large for a matrix. */
+/* False if `length` has a prime factor that is too large for a matrix. The factors that are found first are
+ * the largest, and go last, where they are the width of every product before them. */
 static bool find_factors(tn_sizes *s, int64_t length, factors *found)
 {
     for (found->count = 0; length > 1; found->count++) {
@@ -126,7 +138,8 @@ static bool find_factors(tn_sizes *s, int64_t length, factors *found)
             factor = length % prime ? 1 : prime;
         if (factor == 1)
             return false;
-        found->items[found->count] = tn_size_constant(s, factor);
+        memmove(found->items + 1, found->items, (size_t)found->count * sizeof(tn_size));
+        found->items[0] = tn_size_constant(s, factor);
         length /= factor;
     }
     return true;
@@ -152,19 +165,19 @@ static tn_value by_convolution(tn_builder *b, tn_value x, const tn_transform *t)
     tn_size rows = x->dims[0], period = tn_size_times(s, t->length, 2);
     factors chosen = choose_factors(s, period);
     tn_size ring = tn_size_product(s, chosen.items, chosen.count);
-    tn_value places = tn_count_up(b, ring, TN_I64, 1);
+    tn_value places = tn_iota(b, ring);
     tn_value distances = tn_binary(b, TN_MIN, places, tn_binary(b, TN_SUB, tn_size_scalar(b, ring), places));
     tn_value steps = tn_binary_size(b, TN_REM, tn_binary(b, TN_MUL, distances, distances), period);
     tn_value chirp = roots(b, steps, period, t->is_inverse, x->dtype);
 
     /* The filter goes through the first transform as one more row. */
-    tn_value both[2] = {extended(b, multiply(b, x, tn_slice(b, chirp, 0, s->zero, 1, x->dims[1])), ring)};
+    tn_value both[2] = {extended(b, multiply(b, x, first_of(b, chirp, x->dims[2])), ring)};
     both[1] = tn_unsqueeze(b, roots(b, steps, period, !t->is_inverse, x->dtype), TN_AXIS(0));
     tn_value spectra = by_factors(b, tn_concat(b, both, 2, 0), chosen.items, chosen.count, false);
     tn_value filter = tn_binary_size(b, TN_DIV, tn_slice(b, spectra, 0, rows, 1, s->one), ring);
     tn_value y = multiply(b, tn_slice(b, spectra, 0, s->zero, 1, rows), filter);
-    y = tn_slice(b, by_factors(b, y, chosen.items, chosen.count, true), 1, s->zero, 1, t->bins);
-    return wanted_part(b, multiply(b, y, tn_slice(b, chirp, 0, s->zero, 1, t->bins)), t);
+    y = first_of(b, by_factors(b, y, chosen.items, chosen.count, true), t->bins);
+    return wanted_part(b, multiply(b, y, first_of(b, chirp, t->bins)), t);
 }
 
 typedef struct pending {
@@ -188,7 +201,7 @@ tn_value tn_fourier_transform(tn_builder *b, tn_value x, tn_transform t)
         tn_if(b, is_short, transform_if_short, &(pending){x, &t}, 1, &y);
         return y;
     }
-    bool is_half = tn_size_is(b->sizes, x->dims[2], 1) || t.parts == 1;
+    bool is_half = tn_size_is(b->sizes, x->dims[1], 1) || t.parts == 1;
     if (length * (is_half ? 1 : 2) <= LONGEST_KNOWN_ROW)
         return by_matrix(b, x, &t);
     if (!find_factors(b->sizes, length, &found))

@@ -14,12 +14,12 @@ typedef struct tn_transform {
     bool is_inverse; /* which only turns the other way, and does not divide by the length */
 } tn_transform;
 
-/* x[rows, count, 1 or 2], of float32 or float64, gives [rows, bins, parts]. If `count` is less than the
+/* x[rows, 1 or 2, count], of float32 or float64, gives [rows, parts, bins]. If `count` is less than the
  * length, the rest are zeros. */
 tn_value tn_fourier_transform(tn_builder *b, tn_value x, tn_transform transform);
 
-/* cos(2π · steps / period) as float64, for int64 steps that are not negative and a period that 4 divides.
+/* cos(2π · steps / period), for int64 steps that are not negative and a period that 4 divides.
  * Its zeros and extremes are exact. */
-tn_value tn_cosine_of_fraction(tn_builder *b, tn_value steps, tn_size period);
+tn_value tn_cosine_of_fraction(tn_builder *b, tn_value steps, tn_size period, tn_dtype dtype);
 
 #endif

@@ -5,6 +5,10 @@
 /* From this length on, float32 cannot tell a position from the half way point to the next. */
 #define LONG_AXIS ((int64_t)1 << 23)
 
+/* A position this near to a half counts as one, since the scale was rounded. ONNX Runtime has the same
+ * margin. */
+#define TIE_MARGIN 1e-6
+
 static tn_dtype position_dtype(tn_builder *b, const tn_resize_method *method, const tn_resized_axis *a)
 {
     tn_size limit = tn_size_constant(b->sizes, LONG_AXIS);
@@ -120,8 +124,9 @@ static tn_value round_positions(tn_builder *b, tn_value positions, tn_nearest_mo
     case TN_ALL_GO_DOWN: return below;
     case TN_ALL_GO_UP: return above;
     case TN_HALVES_GO_DOWN:
-        return tn_select(b, tn_binary_scalar(b, TN_LESS_EQUAL, fraction, 0.5), below, above);
-    case TN_HALVES_GO_UP: return tn_select(b, tn_binary_scalar(b, TN_LESS, fraction, 0.5), below, above);
+        return tn_select(b, tn_binary_scalar(b, TN_LESS_EQUAL, fraction, 0.5 + TIE_MARGIN), below, above);
+    case TN_HALVES_GO_UP:
+        return tn_select(b, tn_binary_scalar(b, TN_LESS, fraction, 0.5 - TIE_MARGIN), below, above);
     default:
         return tn_select(b, tn_binary_scalar(b, TN_LESS, scale_of(b, a, positions->dtype), 1), above, below);
     }

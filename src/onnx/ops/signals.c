@@ -61,10 +61,10 @@ static int transformed_axis(tn_builder *b, const tn_operation *op, int rank)
     return axis;
 }
 
-/* Doubles the bins of x[rows, bins, parts] that also stand for their mirror images. */
+/* Doubles the bins of x[rows, parts, bins] that also stand for their mirror images. */
 static tn_value count_mirror_images(tn_builder *b, tn_value x, tn_size length)
 {
-    tn_value doubled = tn_binary_scalar(b, TN_MUL, tn_count_up(b, x->dims[1], TN_I64, 1), 2);
+    tn_value doubled = tn_binary_scalar(b, TN_MUL, tn_iota(b, x->dims[2]), 2);
     tn_value has_image = tn_cast(b, tn_binary_size(b, TN_REM, doubled, length), TN_BOOL);
     return tn_select(b, has_image, tn_binary(b, TN_ADD, x, x), x);
 }
@@ -85,17 +85,19 @@ static void lower_dft(tn_builder *b, const tn_operation *op)
     tn_transform t = {length, is_one_sided && !is_inverse ? one_side(s, length) : length, gives_reals ? 1 : 2,
                       is_inverse};
 
-    tn_value x = tn_move_axis(b, with_known_parts(b, tn_widen(b, input)), axis, inner);
-    x = tn_slice(b, x, inner, s->zero, 1, tn_size_min(s, count, gives_reals ? one_side(s, length) : length));
+    tn_value x = tn_move_axis(b, with_known_parts(b, tn_widen(b, input)), axis, inner + 1);
+    x = tn_slice(b, x, inner + 1, s->zero, 1,
+                 tn_size_min(s, count, gives_reals ? one_side(s, length) : length));
     tn_shape shape = tn_shape_of(x);
     x = tn_reshape(b, x,
                    &(tn_shape){3, {tn_size_product(s, x->dims, inner), x->dims[inner], x->dims[inner + 1]}});
     tn_value y = tn_fourier_transform(b, gives_reals ? count_mirror_images(b, x, length) : x, t);
     if (is_inverse)
         y = tn_binary_size(b, TN_DIV, y, length);
-    shape.dims[inner] = t.bins;
-    shape.dims[inner + 1] = tn_size_constant(s, t.parts);
-    tn_set_output(op, 0, tn_cast(b, tn_move_axis(b, tn_reshape(b, y, &shape), inner, axis), input->dtype));
+    shape.dims[inner] = tn_size_constant(s, t.parts);
+    shape.dims[inner + 1] = t.bins;
+    tn_set_output(op, 0,
+                  tn_cast(b, tn_move_axis(b, tn_reshape(b, y, &shape), inner + 1, axis), input->dtype));
 }
 
 static tn_size frame_length_of(tn_builder *b, const tn_operation *op, tn_value window)
@@ -125,15 +127,15 @@ static void lower_stft(tn_builder *b, const tn_operation *op)
                                       "the signal must be as long as a frame");
     tn_size frame_count = tn_size_plus(s, tn_size_floor_divide(s, slack, step), 1);
 
-    tn_view framing = {{4, {x->dims[0], frame_count, length, x->dims[2]}},
-                       {0, 1, 1, 2},
+    tn_view framing = {{4, {x->dims[0], frame_count, x->dims[2], length}},
+                       {0, 1, 2, 1},
                        {s->one, step, s->one, s->one},
                        {s->zero, s->zero, s->zero}};
     tn_value frames = tn_apply_view(b, x, &framing);
     if (window)
-        frames = tn_binary(b, TN_MUL, frames, tn_reshape(b, window, &(tn_shape){2, {length, s->one}}));
+        frames = tn_binary(b, TN_MUL, frames, tn_reshape(b, window, &(tn_shape){1, {length}}));
     tn_transform t = {length, tn_attribute_int(b, op, "onesided", 1) ? one_side(s, length) : length, 2};
-    tn_value y = tn_fourier_transform(b, tn_merge_axes(b, frames, 0), t);
+    tn_value y = tn_swap_axes(b, tn_fourier_transform(b, tn_merge_axes(b, frames, 0), t), 1, 2);
     tn_set_output(op, 0, tn_cast(b, tn_split_axis(b, y, 0, x->dims[0], frame_count), input->dtype));
 }
 
@@ -158,7 +160,7 @@ static void lower_window(tn_builder *b, const tn_operation *op)
     tn_value y = tn_real(b, TN_F64, terms[op->variant][0]);
     for (int harmonic = 1; harmonic <= (op->variant == BLACKMAN ? 2 : 1); harmonic++) {
         tn_value steps = tn_binary_scalar(b, TN_MUL, tn_iota(b, size), 4 * harmonic);
-        tn_value wave = tn_cosine_of_fraction(b, steps, tn_size_times(s, period, 4));
+        tn_value wave = tn_cosine_of_fraction(b, steps, tn_size_times(s, period, 4), TN_F64);
         y = tn_binary(b, harmonic == 1 ? TN_SUB : TN_ADD, y,
                       tn_binary_scalar(b, TN_MUL, wave, terms[op->variant][harmonic]));
     }

@@ -51,7 +51,7 @@ def test_every_type_is_totalled_and_sorted(device, dtype):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 70001, 1), (2, 9000, 3), (3000, 5, 1), (2, 3, 700), (70, 300, 1), (1, 600, 40)]
+    "shape", [(1, 70001, 1), (2, 9000, 3), (3000, 5, 1), (2, 3, 700), (70, 300, 1), (1, 9000, 17)]
 )
 def test_long_and_short_lines_are_totalled_accurately(device, shape):
     x = 1 + normal(*shape) / 100
@@ -154,6 +154,15 @@ def test_tensor_scatter(device, axis, length, starts, mode):
     indices = [i64(starts)] if starts else []
     node = Node("TensorScatter", past, update, *indices, opset=24, axis=axis, mode=mode)
     node.check(device, wanted)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int64, np.uint64])
+def test_the_remainders_that_coordinates_need_hold_at_the_extremes(device, dtype):
+    limits = np.iinfo(dtype)
+    values = np.array([0, 1, 3, 7, limits.min, limits.max], dtype)
+    x, y = np.meshgrid(*[np.concatenate([values, -values])] * 2)
+    with np.errstate(all="ignore"):
+        Node("Mod", x, y, fmod=1).check(device, np.fmod(x, y), forms=["dynamic"])
 
 
 # ---- Unique ----

@@ -79,12 +79,17 @@ static void lower_linear_classifier(tn_builder *b, const tn_operation *op)
 
 /* ---- Support vectors ---- */
 
-/* [samples, vectors]. Expanding the square into a matmul would cancel badly for features far from 0. */
-static tn_value squared_distances(tn_builder *b, tn_value x, tn_value vectors)
+/* [samples, vectors]. Expanding the square into a matmul would cancel badly for features far from 0. The
+ * vectors are usually many more than the features, so a copy of them puts that axis innermost. */
+static tn_value squared_distances(tn_builder *b, tn_value x, tn_items listed, int64_t count)
 {
-    tn_value gaps =
-        tn_binary(b, TN_SUB, tn_unsqueeze(b, with_features_of(b, x, vectors), TN_AXIS(1)), vectors);
-    return tn_squeeze(b, tn_reduce(b, TN_ADD, tn_binary(b, TN_MUL, gaps, gaps), TN_AXIS(2)), TN_AXIS(2));
+    x = tn_unsqueeze(b, with_features_of(b, x, as_matrix(b, listed, count)), TN_AXIS(2));
+    int64_t features = listed.count / count;
+    float *columns = TN_NEW(b->arena, float, listed.count);
+    for (int64_t i = 0; i < listed.count; i++)
+        columns[i % features * count + i / features] = ((const float *)listed.data)[i];
+    tn_value gaps = tn_binary(b, TN_SUB, x, tn_constant(b, TN_F32, 2, (int64_t[]){features, count}, columns));
+    return tn_squeeze(b, tn_reduce(b, TN_ADD, tn_binary(b, TN_MUL, gaps, gaps), TN_AXIS(1)), TN_AXIS(1));
 }
 
 /* The kernel function of each sample and each of `count` support vectors. */
@@ -97,10 +102,12 @@ static tn_value similarities(tn_builder *b, const tn_operation *op, int64_t coun
     const float *parameters = given.count ? tn_counted_items(b, given, 3).data : (const float[3]){0};
     float gamma = parameters[0], offset = parameters[1], degree = parameters[2];
 
-    tn_value x = samples_of(b, op), vectors = as_matrix(b, tn_float_items(b, op, "support_vectors"), count);
+    tn_value x = samples_of(b, op);
+    tn_items vectors = tn_float_items(b, op, "support_vectors");
     if (kind == RADIAL)
-        return tn_unary(b, TN_EXP, tn_binary_scalar(b, TN_MUL, squared_distances(b, x, vectors), -gamma));
-    tn_value products = dot_with_rows(b, x, vectors);
+        return tn_unary(b, TN_EXP,
+                        tn_binary_scalar(b, TN_MUL, squared_distances(b, x, vectors, count), -gamma));
+    tn_value products = dot_with_rows(b, x, as_matrix(b, vectors, count));
     if (kind == LINEAR)
         return products;
     products = tn_binary_scalar(b, TN_ADD, tn_binary_scalar(b, TN_MUL, products, gamma), offset);
@@ -188,7 +195,7 @@ static void minimise(const double *q, int64_t classes, double *p, double *slopes
 static void couple_pairs(const tn_host_call *call)
 {
     int64_t pairs = call->operands->shape[1], classes = call->result->shape[1];
-    double *q = TN_NEW(call->arena, double, classes *classes);
+    double *q = TN_NEW(call->arena, double, (classes * classes));
     double *p = TN_NEW(call->arena, double, classes), *slopes = TN_NEW(call->arena, double, classes);
     float *probabilities = call->result->data;
     for (int64_t row = 0; row < call->result->shape[0]; row++) {
@@ -220,11 +227,10 @@ typedef struct pairing {
 
 static pairing pair_classes(tn_builder *b, int64_t classes)
 {
-    int64_t others = classes - 1, count = 0;
-    int64_t *first = TN_NEW(b->arena, int64_t, classes * others / 2),
-            *second = TN_NEW(b->arena, int64_t, classes * others / 2);
-    int64_t *pairs = TN_NEW(b->arena, int64_t, classes * others);
-    bool *is_first = TN_NEW(b->arena, bool, classes *others);
+    int64_t others = classes - 1, sides = classes * others, count = 0;
+    int64_t *first = TN_NEW(b->arena, int64_t, sides / 2), *second = TN_NEW(b->arena, int64_t, sides / 2);
+    int64_t *pairs = TN_NEW(b->arena, int64_t, sides);
+    bool *is_first = TN_NEW(b->arena, bool, sides);
     for (int64_t i = 0; i < classes; i++) {
         for (int64_t j = i + 1; j < classes; j++, count++) {
             first[count] = i * others + j - 1;

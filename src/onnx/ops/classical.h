@@ -63,7 +63,9 @@ typedef enum tn_post_transform {
 
 tn_post_transform tn_attribute_post_transform(tn_builder *b, const tn_operation *op);
 
-/* Of scores[samples, columns]. As in ONNX Runtime, only the probit changes a single column. */
+/* Of scores[samples, columns]. The second is for the operators before TreeEnsemble, in which only the probit
+ * changes a single column. */
+tn_value tn_apply_post_transform(tn_builder *b, tn_value scores, tn_post_transform transform);
 tn_value tn_transform_scores(tn_builder *b, tn_value scores, tn_post_transform transform);
 
 /* The two columns that ONNX Runtime gives for a binary classifier's score[samples, 1]. The first comes from

@@ -39,10 +39,8 @@ static tn_value softmax_of_nonzeros(tn_builder *b, tn_value scores)
     return tn_softmax(b, tn_keep_where(b, tn_unary(b, TN_NOT, is_zero), scores, -INFINITY), TN_AXIS(1));
 }
 
-tn_value tn_transform_scores(tn_builder *b, tn_value scores, tn_post_transform transform)
+tn_value tn_apply_post_transform(tn_builder *b, tn_value scores, tn_post_transform transform)
 {
-    if (transform != TN_POST_PROBIT && tn_size_is(b->sizes, scores->dims[1], 1))
-        return scores;
     switch (transform) {
     case TN_POST_SOFTMAX: return tn_softmax(b, scores, TN_AXIS(1));
     case TN_POST_LOGISTIC: return tn_unary(b, TN_SIGMOID, scores);
@@ -50,6 +48,12 @@ tn_value tn_transform_scores(tn_builder *b, tn_value scores, tn_post_transform t
     case TN_POST_PROBIT: return probit(b, scores);
     default: return scores;
     }
+}
+
+tn_value tn_transform_scores(tn_builder *b, tn_value scores, tn_post_transform transform)
+{
+    bool is_ignored = transform != TN_POST_PROBIT && tn_size_is(b->sizes, scores->dims[1], 1);
+    return is_ignored ? scores : tn_apply_post_transform(b, scores, transform);
 }
 
 tn_value tn_binary_scores(tn_builder *b, tn_value score, bool is_probability, tn_post_transform transform)

@@ -241,7 +241,7 @@ static void lower_tree_ensemble(tn_builder *b, const tn_operation *op)
                                          "post_transform");
     tn_value scores = aggregate_votes(b, read_placed_forest(b, op, samples), samples, (aggregate)how);
     scores =
-        tn_transform_scores(b, tn_cast(b, scores, tn_compute_dtype(dtype)), (tn_post_transform)transform);
+        tn_apply_post_transform(b, tn_cast(b, scores, tn_compute_dtype(dtype)), (tn_post_transform)transform);
     tn_set_output(op, 0, tn_cast(b, scores, dtype));
 }
 

@@ -159,7 +159,7 @@ static tn_size broadcast_sizes(tn_sizes *s, tn_size first, tn_size second)
 {
     if (tn_size_equal(s, first, second) || tn_size_is(s, second, 1) || is_never_one(s, first))
         return first;
-    if (is_never_one(s, second))
+    if (tn_size_is(s, first, 1) || is_never_one(s, second))
         return second;
     return tn_size_ask_equal(s, first, second) ? first : tn_size_if_equal(s, first, s->one, second, first);
 }

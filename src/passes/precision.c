@@ -40,18 +40,18 @@ static bool is_worth_rounding(tn_sizes *sizes, tn_value node)
 typedef struct rounding {
     tn_dtype dtype;
     bool rounds_results;
-    bool *rounded_early; /* by id */
+    bool *rounded_early, *stays_exact; /* by id */
 } rounding;
 
-static bool is_rounded(tn_sizes *sizes, tn_value node)
+static bool is_rounded(const rounding *job, tn_sizes *sizes, tn_value node)
 {
-    return is_worth_rounding(sizes, node) && node->inputs[0]->dtype == TN_F32;
+    return !job->stays_exact[node->id] && is_worth_rounding(sizes, node) && node->inputs[0]->dtype == TN_F32;
 }
 
 static tn_value translate(tn_builder *b, void *closure, tn_value old, const tn_value *replacements)
 {
     const rounding *job = closure;
-    bool rounds = is_rounded(b->sizes, old);
+    bool rounds = is_rounded(job, b->sizes, old);
     if (!rounds && !job->rounded_early[old->id])
         return NULL;
     tn_value *inputs = TN_NEW(b->arena, tn_value, old->input_count);
@@ -73,7 +73,7 @@ static void find_captured_operands(const tn_graph *graph, rounding *job)
 {
     for (int id = 0; id < graph->nodes.count; id++) {
         tn_value node = graph->nodes.items[id];
-        for (int i = 0; is_rounded(graph->sizes, node) && i < node->input_count; i++) {
+        for (int i = 0; is_rounded(job, graph->sizes, node) && i < node->input_count; i++) {
             tn_value x = node->inputs[i];
             while (x->region == node->region && tn_only_moves(x) && !picks_a_part_at_run_time(x))
                 x = x->inputs[0];
@@ -82,9 +82,21 @@ static void find_captured_operands(const tn_graph *graph, rounding *job)
     }
 }
 
+/* A result that becomes an integer at once is a sum of whole numbers, as in a quantized layer. */
+static void find_whole_sums(const tn_graph *graph, rounding *job)
+{
+    for (int id = 0; id < graph->nodes.count; id++) {
+        tn_value node = graph->nodes.items[id];
+        if (tn_is_function(node, TN_CAST) && tn_is_integer(node->dtype))
+            job->stays_exact[tn_beneath_views(node->inputs[0])->id] = true;
+    }
+}
+
 const tn_graph *tn_lower_precision(const tn_graph *graph, tn_dtype dtype, bool rounds_results)
 {
     rounding job = {dtype, rounds_results, TN_NEW(graph->arena, bool, graph->nodes.count)};
+    job.stays_exact = TN_NEW(graph->arena, bool, graph->nodes.count);
+    find_whole_sums(graph, &job);
     find_captured_operands(graph, &job);
     return tn_translate(graph, translate, &job);
 }

@@ -74,18 +74,19 @@ typedef struct marking {
 } marking;
 
 /* A kernel had better compute a formula again than read a result that is larger than its sources. A heavy
- * step would need that result stored in every run. */
+ * step or a gather would need that result stored in every run. */
 static void consider(marking *job, tn_sizes *sizes, tn_value x, tn_value reader)
 {
+    bool needs_memory = reader->primitive == TN_MATMUL || reader->primitive == TN_CONVOLUTION ||
+                        (reader->primitive == TN_GATHER && x == reader->inputs[0]);
     x = tn_beneath_views(x);
     const tn_formula *formula = &job->formulas[x->id];
-    bool is_heavy = reader->primitive == TN_MATMUL || reader->primitive == TN_CONVOLUTION;
     if (!formula->node_count || x->primitive == TN_CONSTANT || x->primitive == TN_IOTA ||
         (reader->primitive == TN_MATMUL && job->target->widens_operands && tn_is_widened_weight(x)))
         return;
-    int64_t growth = is_heavy ? (int64_t)sizeof(double) : 1; /* as from a byte to the widest type */
+    int64_t growth = needs_memory ? 64 / 2 : 1; /* as from the narrowest type's bits to the widest's */
     int64_t limit =
-        tn_max(tn_saturating_multiply(formula->source_bytes, growth), is_heavy ? LARGEST_TABLE_BYTES : 0);
+        tn_max(tn_saturating_multiply(formula->source_bytes, growth), needs_memory ? LARGEST_TABLE_BYTES : 0);
     if (tn_static_bytes(sizes, x) <= limit)
         job->found = job->marked[x->id] = true;
 }

@@ -110,6 +110,11 @@ tn_scalar tn_function_apply(tn_function function, tn_dtype operand_dtype, tn_dty
     tn_scalar x = operands[0], y = operands[tn_functions[function].operand_count - 1];
     if (function == TN_RANDOM)
         return (tn_scalar){.real = tn_random((uint64_t)x.integer, (uint64_t)y.integer)};
+    if (function == TN_REINTERPRET) {
+        uint64_t bits = 0;
+        tn_scalar_store(operand_dtype, &bits, 0, x);
+        return tn_scalar_load(result_dtype, &bits, 0);
+    }
     if (function != TN_CAST && tn_is_float(operand_dtype))
         x.real = apply_to_reals(function, x.real, y.real);
     else if (function != TN_CAST)

@@ -23,10 +23,12 @@ enum {
  * integer to a negative power is 0 unless it is 1 or -1. Shifts are of the type's own bits, with no sign,
  * and give 0 for a count outside its width. round goes to even; min and max pass NaN on; sign(NaN) is NaN.
  * not, and, or and xor are logical on bools and bitwise on integers. cast is tn_scalar_cast().
+ * reinterpret keeps the bits, between a float and an integer of its width, but a NaN may become another NaN.
  * random takes an int64 counter and key, and gives tn_random() as float32. detach changes nothing but has no
  * gradient, and is gone before kernels are written. */
 #define TN_FUNCTIONS(X)                                                      \
     X(CAST, "cast", 1, TN_ON_ALL)                                            \
+    X(REINTERPRET, "reinterpret", 1, TN_ON_NUMBERS | TN_JUMPS)               \
     X(DETACH, "detach", 1, TN_ON_FLOATS)                                     \
     X(NEG, "neg", 1, TN_ON_NUMBERS)                                          \
     X(ABS, "abs", 1, TN_ON_NUMBERS)                                          \

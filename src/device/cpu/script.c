@@ -25,6 +25,7 @@ typedef struct writer {
     int parked; /* the instruction whose value waits in the result's memory, or -1 */
 } writer;
 
+static void compute(writer *w, int i);
 static int held(writer *w, int i);
 
 static bool is_block(const writer *w, int i)
@@ -135,6 +136,17 @@ static void compute_cast(writer *w, int i)
         narrow(w, i, value);
 }
 
+/* The operand's form in memory is the result's too. */
+static void compute_reinterpretation(writer *w, int i)
+{
+    int from = w->instructions[i].operands[0];
+    tn_dtype dtype = w->instructions[from].dtype;
+    compute(w, from);
+    w->values[i].stored = w->values[from].stored && is_block(w, from) == is_block(w, i)
+                              ? w->values[from].stored
+                              : add_cast(w, i, tn_held_dtype(dtype), dtype, operand(w, i, 0));
+}
+
 /* The call for a function whose one operand is the same for the whole block, or TN_NO_VALUE. */
 static int compute_with_scalar(writer *w, int i)
 {
@@ -158,7 +170,9 @@ static void compute_function(writer *w, int i)
     const tn_instruction *in = &w->instructions[i];
     tn_dtype operand_dtype = w->instructions[in->operands[in->operand_count - 1]].dtype;
     tn_block_function *function = w->routines->functions[tn_held_dtype(operand_dtype)][in->function];
-    if (!function) {
+    /* A narrow integer is held with copies of its sign, which a shift must not bring in. */
+    bool is_sign_extended = tn_is_signed_integer(operand_dtype) && operand_dtype != TN_I64;
+    if (!function || (in->function == TN_SHIFT_RIGHT && is_sign_extended)) {
         compute_by_scalars(w, i, operand_dtype);
         return;
     }
@@ -218,7 +232,14 @@ static void compute(writer *w, int i)
     case TN_DO_RESULT: own->held = add(w, i, TN_F32, (tn_call){TN_CALL_RESULT}); break;
     case TN_DO_LOAD: own->stored = compute_load(w, i); break;
     case TN_DO_REDUCE: finish_reduction(w, i); break;
-    case TN_DO_FUNCTION: (in->function == TN_CAST ? compute_cast : compute_function)(w, i); break;
+    case TN_DO_FUNCTION:
+        if (in->function == TN_CAST)
+            compute_cast(w, i);
+        else if (in->function == TN_REINTERPRET)
+            compute_reinterpretation(w, i);
+        else
+            compute_function(w, i);
+        break;
     default: {
         int indices = operand(w, i, 0);
         own->held =

@@ -104,6 +104,9 @@ static const char *function_value(tn_gpu_printer *p, const tn_instruction *instr
     tn_print(&call, "do_%s", tn_functions[instruction->function].name);
     if (instruction->function == TN_CAST)
         tn_print(&call, "<%s>", tn_gpu_type_name(instruction->dtype));
+    if (instruction->function == TN_REINTERPRET)
+        tn_print(&call, "<%s, %s>", tn_gpu_type_name(instruction->dtype),
+                 tn_gpu_type_name(p->kernel->instructions[instruction->operands[0]].dtype));
     for (int i = 0; i < instruction->operand_count; i++)
         tn_print(&call, "%sv%d", i ? ", " : "(", instruction->operands[i]);
     tn_print(&call, ")");

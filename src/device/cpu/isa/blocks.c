@@ -156,6 +156,8 @@ BINARY(rem_i64, i64, i64, y == 0 || y == -1 ? 0 : x % y)
 BINARY(and_i64, u64, u64, x & y)
 BINARY(or_i64, u64, u64, x | y)
 BINARY(xor_i64, u64, u64, x ^ y)
+BINARY(shift_left_i64, u64, u64, y < 64 ? x << y : 0)
+BINARY(shift_right_i64, u64, u64, y < 64 ? x >> y : 0)
 COMPARISONS(i64)
 
 UNARY(not_bool, u8, u8, x ^ 1)
@@ -331,24 +333,30 @@ const tn_block_routines
                                 [TN_COS] = cos_f32, [TN_SELECT] = select_u32},
                     [TN_F64] =
                         {FLOAT_ROW(f64), [TN_EXP] = exp_f64, [TN_LOG] = log_f64, [TN_SELECT] = select_u64},
-                    [TN_I64] = {ARITHMETIC_ROW(i64), COMPARISON_ROW(i64), [TN_NEG] = neg_i64,
-                                [TN_ABS] = abs_i64, [TN_REM] = rem_i64, [TN_AND] = and_i64, [TN_OR] = or_i64,
-                                [TN_XOR] = xor_i64, [TN_RANDOM] = random_i64, [TN_SELECT] = select_u64},
+                    [TN_I64] = {ARITHMETIC_ROW(i64),
+                                COMPARISON_ROW(i64), [TN_NEG] = neg_i64, [TN_ABS] = abs_i64,
+                                [TN_REM] = rem_i64, [TN_AND] = and_i64, [TN_OR] = or_i64, [TN_XOR] = xor_i64,
+                                [TN_SHIFT_LEFT] = shift_left_i64, [TN_SHIFT_RIGHT] = shift_right_i64,
+                                [TN_RANDOM] = random_i64, [TN_SELECT] = select_u64},
                     [TN_U64] = {[TN_ADD] = add_i64,
                                 [TN_SUB] = sub_i64,
                                 [TN_MUL] = mul_i64,
                                 [TN_AND] = and_i64,
                                 [TN_OR] = or_i64,
                                 [TN_XOR] = xor_i64,
+                                [TN_SHIFT_LEFT] = shift_left_i64,
+                                [TN_SHIFT_RIGHT] = shift_right_i64,
                                 [TN_SELECT] = select_u64},
-                    [TN_BOOL] = {[TN_NOT] = not_bool,
-                                 [TN_AND] = and_bool,
-                                 [TN_MIN] = and_bool,
-                                 [TN_OR] = or_bool,
-                                 [TN_MAX] = or_bool,
-                                 [TN_XOR] = xor_bool,
-                                 [TN_EQUAL] = equal_bool,
-                                 [TN_SELECT] = select_u8},
+                    [TN_BOOL] =
+                        {
+                            [TN_NOT] = not_bool,
+                            [TN_AND] = and_bool,
+                            [TN_MIN] = and_bool,
+                            [TN_OR] = or_bool,
+                            [TN_MAX] = or_bool,
+                            [TN_XOR] = xor_bool,
+                            [TN_EQUAL] = equal_bool,
+                            [TN_SELECT] = select_u8},
                 },
             .with_scalar = {[TN_F32] = {ARITHMETIC_ROW(f32_scalar), [TN_RANDOM] = random_with_one_key},
                             [TN_F64] = {ARITHMETIC_ROW(f64_scalar)},

@@ -48,6 +48,23 @@ template <class To, class From> DEVICE auto do_cast(From x)
     }
 }
 
+/* `x` is a From as it is held. */
+template <class To, class From, class Held> DEVICE auto do_reinterpret(Held x)
+{
+    if constexpr (is_half<To>)
+        return widen(To{(u16)x});
+    else if constexpr (is_half<From>)
+        return (To)(narrow_pair<From>(0, x) >> 16);
+    else if constexpr (is_same<To, f32>)
+        return __uint_as_float(x);
+    else if constexpr (is_same<To, f64>)
+        return __longlong_as_double(x);
+    else if constexpr (is_same<From, f32>)
+        return (To)__float_as_uint(x);
+    else
+        return (To)__double_as_longlong(x);
+}
+
 /* ---- Arithmetic ---- */
 
 /* An integer as an unsigned one that C does not promote, so that its arithmetic wraps. A float as it is. */

@@ -4,10 +4,11 @@ import random
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 import tenon
 from classical_checks import assert_refused, text
-from operator_checks import I64, Node, assert_matches, f32, i64
+from operator_checks import I64, Node, assert_matches, f32, i64, type_number
 
 pytestmark = [pytest.mark.slow_on_gpu, pytest.mark.filterwarnings("ignore:.*no GPU kernel")]
 
@@ -127,6 +128,30 @@ def test_skips_end_with_the_row(device):
 )
 def test_refuses(node, message, device):
     assert_refused(node, device, message)
+
+
+# ---- Casts ----
+
+
+@pytest.mark.parametrize(
+    ("numbers", "spelled"),
+    [
+        (f32([0.3, 100, -0.0, 1e-7, 3e20, 16777216]), "0.3 100 -0 1e-07 3e+20 16777216"),
+        (np.array([0.1 + 0.2, np.inf, -np.inf, np.nan]), "0.30000000000000004 INF -INF NaN"),
+        (i64([I64.min, I64.max]), f"{I64.min} {I64.max}"),
+        (np.array([2**64 - 1], np.uint64), str(2**64 - 1)),
+        (np.array([True, False]), "1 0"),
+    ],
+)
+def test_numbers_become_text_and_come_back(numbers, spelled, device):
+    strings = text(spelled.split())
+    Node("Cast", numbers, to=TensorProto.STRING).check(device, strings)
+    Node("Cast", strings, to=type_number(numbers.dtype)).check(device, numbers, bounds=(0, 0))
+
+
+@pytest.mark.parametrize("word", ["", "1,5", "3 apples"])
+def test_text_that_is_no_number_is_an_error(word, device):
+    assert_refused(Node("Cast", text(["1", word]), to=TensorProto.FLOAT), device, "not a number")
 
 
 # ---- Regular expressions ----

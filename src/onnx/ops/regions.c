@@ -1,8 +1,8 @@
 /* RoiAlign and MaxRoiPool. Each region is cut into bins, and each bin reduces some taps of the image.
  *
- * Rows and columns are independent, so each has its own tables of [regions, bins, taps]. The image is read
- * with its channels last, where a tap is one stretch of memory. If the number of taps depends on a region's
- * size, the largest is read back, and smaller regions repeat their last. */
+ * Rows and columns are worked out apart, and then joined into tables that all channels share. If the number
+ * of taps depends on a region's size, the largest is read back, and smaller regions repeat or mask the rest.
+ */
 #include "onnx/ops/regions.h"
 
 #include "onnx/ops/positions.h"
@@ -14,31 +14,39 @@ typedef struct side {
     tn_value indices, weights, is_read;
 } side;
 
-/* Lines a table up with [regions, row bins, column bins, row taps, column taps, channels]. */
+/* Lines a table up with [regions, channels, row taps, column taps, row bins, column bins]. */
 static tn_value lined_up(tn_builder *b, tn_value table, int which)
 {
-    return tn_unsqueeze(b, table, TN_AXIS(2 - which) | TN_AXIS(4 - which) | TN_AXIS(5));
+    return tn_unsqueeze(b, tn_swap_axes(b, table, 1, 2),
+                        TN_AXIS(1) | TN_AXIS(3 - which) | TN_AXIS(5 - which));
+}
+
+static tn_value joined(tn_builder *b, tn_function function, tn_value of_rows, tn_value of_columns)
+{
+    of_rows = lined_up(b, of_rows, ROWS);
+    return tn_binary(b, function, of_rows, lined_up(b, of_columns, COLUMNS));
 }
 
 static tn_value pool_regions(tn_builder *b, tn_function function, tn_value x, tn_value images,
                              const side *sides)
 {
-    const tn_size *rows = sides[ROWS].indices->dims, *columns = sides[COLUMNS].indices->dims;
-    tn_shape shape = {6, {images->dims[0], rows[1], columns[1], rows[2], columns[2], x->dims[1]}};
-    tn_value indices[3] = {tn_unsqueeze(b, images, tn_axes_between(1, 6))};
-    for (int which = ROWS; which <= COLUMNS; which++)
-        indices[1 + which] =
-            lined_up(b, tn_nearest_inside(b, sides[which].indices, x->dims[2 + which]), which);
-    tn_value pixels = tn_move_axis(b, x, 1, 3);
-    tn_value terms =
-        tn_gather(b, pixels, (int[]){TN_INDEXED, TN_INDEXED, TN_INDEXED, 5}, indices, &shape, false);
-    for (int which = ROWS; which <= COLUMNS; which++) {
-        terms = tn_keep_where(b, lined_up(b, sides[which].is_read, which), terms, 0);
-        if (sides[which].weights)
-            terms = tn_binary(b, TN_MUL, terms, lined_up(b, sides[which].weights, which));
-    }
-    tn_axes taps = TN_AXIS(3) | TN_AXIS(4);
-    return tn_move_axis(b, tn_squeeze(b, tn_reduce(b, function, terms, taps), taps), 3, 1);
+    /* Each channel of the whole batch is one line of pixels. Gathering is what checks the images' numbers. */
+    tn_shape listed = tn_shape_of(images);
+    images = tn_gather(b, tn_iota(b, x->dims[0]), (int[]){TN_INDEXED}, &images, &listed, false);
+    tn_value rows = tn_binary_size(b, TN_MUL, tn_unsqueeze(b, images, TN_AXIS(1) | TN_AXIS(2)), x->dims[2]);
+    rows = tn_binary(b, TN_ADD, rows, tn_nearest_inside(b, sides[ROWS].indices, x->dims[2]));
+    rows = tn_binary_size(b, TN_MUL, rows, x->dims[3]);
+    tn_value offsets = joined(b, TN_ADD, rows, tn_nearest_inside(b, sides[COLUMNS].indices, x->dims[3]));
+    tn_value lines = tn_merge_axes(b, tn_merge_axes(b, tn_swap_axes(b, x, 0, 1), 2), 1);
+
+    tn_shape shape = tn_shape_of(offsets);
+    shape.dims[1] = x->dims[1];
+    tn_value terms = tn_gather(b, lines, (int[]){1, TN_INDEXED}, &offsets, &shape, false);
+    terms = tn_keep_where(b, joined(b, TN_AND, sides[ROWS].is_read, sides[COLUMNS].is_read), terms, 0);
+    if (sides[ROWS].weights)
+        terms = tn_binary(b, TN_MUL, terms, joined(b, TN_MUL, sides[ROWS].weights, sides[COLUMNS].weights));
+    tn_axes taps = TN_AXIS(2) | TN_AXIS(3);
+    return tn_squeeze(b, tn_reduce(b, function, terms, taps), taps);
 }
 
 static tn_value image_input(tn_builder *b, const tn_operation *op)

@@ -194,7 +194,7 @@ static void transform_if_short(tn_builder *b, void *closure, bool is_short, tn_v
 tn_value tn_fourier_transform(tn_builder *b, tn_value x, tn_transform t)
 {
     int64_t length;
-    factors found;
+    factors found = {0};
     if (!tn_size_is_constant(b->sizes, t.length, &length)) {
         tn_value y,
             is_short = tn_binary_scalar(b, TN_LESS_EQUAL, tn_size_scalar(b, t.length), LONGEST_UNKNOWN_ROW);

@@ -14,9 +14,6 @@ pytestmark = pytest.mark.published
 
 def compare(path, feeds, device):
 
-    d = "/tmp/images_models/" + path.parent.name
-    shutil.copytree(path.parent, d, dirs_exist_ok=True)
-    np.savez(d + "/feed", **feeds[0])
     session = tenon.InferenceSession(path, device=device, strict=True)
     oracle = onnxruntime.InferenceSession(path)
     for feed in feeds:

@@ -8,11 +8,10 @@ import sys
 import numpy as np
 import onnxruntime
 import pytest
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import LocalEntryNotFoundError
 from tokenizers import Tokenizer
 
 import tenon
+from hub_files import download
 from tests import zoo
 from tests.zoo.data_sets import assert_close
 
@@ -25,13 +24,6 @@ TEXTS = [
     "Der Zapfen passt genau in das Loch, ganz ohne Leim.",
     "The joint has held up barns, ships and temples for some seven thousand years. " * 6,
 ]
-
-
-def download(repository, *names):
-    try:
-        return [hf_hub_download(repository, name) for name in names]
-    except LocalEntryNotFoundError as error:
-        pytest.skip(f"{repository} is not cached, and the hub cannot be reached: {error}")
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,6 @@ pytestmark = pytest.mark.published
 
 
 def compare(path, feeds, device):
-
     session = tenon.InferenceSession(path, device=device, strict=True)
     oracle = onnxruntime.InferenceSession(path)
     for feed in feeds:

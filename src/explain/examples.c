@@ -57,6 +57,7 @@ static void make_up(tn_explanation *e, tn_map *by_name, int input, const tenon_t
     tn_example *example = &e->examples[input];
     if (given) {
         example->tensor = *given;
+        example->is_given = true;
     } else if (declared->part || declared->initializer || !tenon_dtype_size(info->dtype) ||
                tn_check_value(declared, true, NULL) != TENON_OK) {
         return;
@@ -116,6 +117,16 @@ void tn_make_examples(tn_explanation *e, tn_tensors given, const tenon_option *d
         axis->size = axis->first_size = size;
         axis->is_given = true;
     }
+}
+
+void tn_leave_out_example(tn_explanation *e, const char *name)
+{
+    const tn_onnx_value *declared = tn_map_get_name(&e->program->input_names, name);
+    if (!declared->info.may_be_absent)
+        return;
+    e->examples[declared - e->program->model->graph.inputs] = (tn_example){.is_given = true};
+    for (int part = TN_INDEX_PART; part < TN_PART_COUNT; part++)
+        e->examples[declared->partner + part - 1] = (tn_example){.is_given = true};
 }
 
 /* ---- Elements ---- */
@@ -318,7 +329,7 @@ void tn_meet_requirement(void *explanation, tn_comparison comparison, tn_size le
     tn_size_relation relation = {comparison, tn_size_subtract(sizes, left, right)};
     /* A branch may well be meant for other sizes. */
     if (relation.difference->from_data || relation.difference->is_constant || !round->builder ||
-        (round->branch_depth && round->builder->region->parent))
+        round->builder->in_branch)
         return;
     tn_text text = {.arena = e->arena};
     tn_size_print(&text, sizes, left);

@@ -59,6 +59,10 @@ static void explain(void *argument)
         tn_raise_error(e->arena, &error);
     tn_make_examples(e, tn_take_inputs_apart(e->arena, e->program, j->inputs, j->input_count),
                      lists[1].items);
+    for (size_t i = 0; i < j->input_count; i++) {
+        if (j->inputs[i].dtype == TENON_UNDEFINED)
+            tn_leave_out_example(e, j->inputs[i].name);
+    }
     tn_list_nodes(e);
     for (j->rounds_left = MOST_ROUNDS; !j->is_done; j->rounds_left--) {
         tn_arena_free(&e->round.arena);

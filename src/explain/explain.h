@@ -22,6 +22,7 @@ typedef struct tn_example {
     int64_t shape[TN_MAX_RANK];
     tn_free_axis *axes[TN_MAX_RANK]; /* NULL where the size is fixed */
     int guess;                       /* which of a few patterns its elements follow, if they are made up */
+    bool is_given;
 } tn_example;
 
 /* What a round found out about a node. */
@@ -56,7 +57,7 @@ typedef struct tn_round {
     TN_LIST(tn_size_relation) relations;
     TN_LIST(int) guessed; /* the inputs whose elements were made up, in order */
     int first_guard;      /* past those that only say what an input's axis is */
-    int branch_depth, stand_in_count;
+    int stand_in_count;
     bool sizes_moved, sizes_misfit, must_restart, has_failed;
 } tn_round;
 
@@ -89,6 +90,9 @@ static inline int tn_node_index(const tn_explanation *e, const tn_origin *origin
 
 /* From the caller's inputs, which have been taken apart, and the options "dim:NAME". */
 void tn_make_examples(tn_explanation *e, tn_tensors given, const tenon_option *dims);
+
+/* For an optional input that the caller's examples give as absent. */
+void tn_leave_out_example(tn_explanation *e, const char *name);
 
 /* A request for every output, with the examples as they now are. */
 tn_request tn_example_request(tn_explanation *e);

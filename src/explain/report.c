@@ -301,6 +301,14 @@ static void list_assumptions(writer *w)
         tn_print(&text, "]");
         TN_PUSH(w->arena, &w->assumptions, tn_text_string(&text));
     }
+    const tn_onnx_graph *graph = &w->e->program->model->graph;
+    for (int i = 0; i < graph->input_count; i++) {
+        const tn_onnx_value *input = &graph->inputs[i];
+        if (input->info.may_be_absent && !input->part && !w->e->examples[i].is_given)
+            TN_PUSH(w->arena, &w->assumptions,
+                    tn_format(w->arena, "the optional input \"%s\" is %s", input->info.name,
+                              w->e->examples[i].tensor.dtype ? "present" : "absent"));
+    }
     if (w->e->program->model->missing_weights)
         TN_PUSH(w->arena, &w->assumptions,
                 "the weights, whose file is missing here, are as the graph declares them");

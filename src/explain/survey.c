@@ -156,11 +156,8 @@ static tenon_status try_lowering(tn_explanation *e, tn_operation *op, tenon_erro
 {
     tn_round *round = &e->round;
     tn_builder *b = round->builder, before = *b;
-    bool branches = strcmp(op->node->op_type, "If") == 0;
-    round->branch_depth += branches;
     round->sizes_misfit = false;
     tenon_status status = tn_try(b->arena, lower_attempt, &(attempt){b, op}, error);
-    round->branch_depth -= branches;
     while (b->region != before.region)
         tn_close_region(b, NULL, 0);
     b->origin = before.origin;
@@ -192,10 +189,16 @@ static void watch(tn_builder *b, tn_operation *op, void *closure)
     round->findings[entry->index] = (tn_finding){true, NULL, op->outputs};
     if (status == TENON_OK)
         return;
-    /* A branch that does not fit its sizes is an error only if it is taken, which is for the If to say. */
-    bool is_put_off = status == TENON_INVALID_ARGUMENT && round->branch_depth && b->region->parent;
-    if (status == TENON_OUT_OF_MEMORY || round->must_restart || is_put_off)
+    if (status == TENON_OUT_OF_MEMORY || round->must_restart)
         tn_raise_error(b->arena, &error);
+    /* A branch or a body that does not fit its sizes is an error only in a run that enters it. */
+    if (status == TENON_INVALID_ARGUMENT && b->may_be_skipped) {
+        tenon_error *doubt = round->findings[entry->index].failure = TN_COPY(b->arena, &error, 1);
+        doubt->status = TN_UNDECIDED;
+        tn_error_append(doubt,
+                        "; a run fails only if it reaches this node, so feed inputs that skip it or fit it");
+        tn_raise_error(b->arena, &error);
+    }
     if (!entry->refusal && status != TN_UNDECIDED && may_be_the_examples_fault(e, op, status)) {
         error.status = TN_UNDECIDED;
         tn_error_append(&error, "; that may be due to the inputs that were assumed, so give example inputs");

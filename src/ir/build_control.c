@@ -29,6 +29,40 @@ tn_value tn_result_of(tn_builder *b, tn_value control, int index, tn_dtype dtype
     return tn_add_node(b, &sketch);
 }
 
+const tenon_error *tn_build_skippable(tn_builder *b, void (*build)(void *), void *argument)
+{
+    tn_builder before = *b;
+    b->mismatch_status = TENON_INVALID_ARGUMENT;
+    b->may_be_skipped = true;
+    tenon_error error;
+    tenon_status status = tn_try(b->arena, build, argument, &error);
+    b->mismatch_status = before.mismatch_status;
+    b->may_be_skipped = before.may_be_skipped;
+    b->in_branch = before.in_branch;
+    if (status == TENON_OK)
+        return NULL;
+    if (status != TENON_INVALID_ARGUMENT)
+        tn_raise_error(b->arena, &error);
+    b->origin = before.origin;
+    b->random_key = before.random_key;
+    while (b->region != before.region)
+        tn_close_region(b, NULL, 0);
+    return TN_COPY(b->arena, &error, 1);
+}
+
+void tn_put_off_misfit(tn_builder *b, const tenon_error *misfit, tn_size times)
+{
+    tn_size sides[] = {times, b->sizes->zero};
+    if (tn_size_ask_equal(b->sizes, times, b->sizes->zero))
+        return;
+    tn_node failure = tn_sketch(TN_REQUIRE, TENON_UNDEFINED, 0, NULL, NULL, 0);
+    failure.sizes = sides;
+    failure.size_count = 2;
+    failure.attributes.requirement.message = misfit->message;
+    failure.attributes.requirement.comparison = TN_MUST_NOT_RUN;
+    tn_add_node(b, &failure);
+}
+
 /* ---- If ---- */
 
 typedef struct branch {
@@ -39,43 +73,21 @@ typedef struct branch {
     tn_value *results;
     tn_values parts; /* of all the results */
     tn_region *region;
-    tenon_error misfit; /* why it cannot take this run's sizes, unless its status is TENON_OK */
+    const tenon_error *misfit; /* why it cannot take this run's sizes, or NULL */
 } branch;
 
 static void call_branch_builder(void *argument)
 {
     branch *self = argument;
+    self->b->in_branch = true;
     self->build(self->b, self->closure, self->then, self->results);
 }
 
 static void build_branch(branch *self)
 {
-    tn_builder *b = self->b;
-    const tn_origin *origin = b->origin;
-    tn_size random_key = b->random_key;
-    tenon_status mismatch_status = b->mismatch_status;
-    b->mismatch_status = TENON_INVALID_ARGUMENT;
-    self->region = tn_open_region(b);
-    tenon_status status = tn_try(b->arena, call_branch_builder, self, &self->misfit);
-    b->mismatch_status = mismatch_status;
-    b->origin = origin;
-    b->random_key = random_key;
-    if (status != TENON_OK && status != TENON_INVALID_ARGUMENT)
-        tn_raise_error(b->arena, &self->misfit);
-    while (b->region != self->region->parent)
-        tn_close_region(b, NULL, 0);
-}
-
-/* Makes a branch raise its error when it is taken. */
-static void add_failure(tn_builder *b, const tenon_error *misfit)
-{
-    tn_size unused[] = {b->sizes->zero, b->sizes->zero};
-    tn_node failure = tn_sketch(TN_REQUIRE, TENON_UNDEFINED, 0, NULL, NULL, 0);
-    failure.sizes = unused;
-    failure.size_count = 2;
-    failure.attributes.requirement.message = tn_format(b->arena, "%s", misfit->message);
-    failure.attributes.requirement.comparison = TN_ALWAYS_FAILS;
-    tn_add_node(b, &failure);
+    self->region = tn_open_region(self->b);
+    self->misfit = tn_build_skippable(self->b, call_branch_builder, self);
+    tn_close_region(self->b, NULL, 0);
 }
 
 /* A branch that fails gives parts like the other's, which must have them already. */
@@ -83,11 +95,11 @@ static void find_parts(branch *self, const branch *other, const tn_form *forms, 
 {
     tn_builder *b = self->b;
     reopen_region(b, self->region);
-    if (self->misfit.status)
-        add_failure(b, &self->misfit);
-    for (int i = 0; !self->misfit.status && i < result_count; i++)
+    if (self->misfit)
+        tn_put_off_misfit(b, self->misfit, b->sizes->one);
+    for (int i = 0; !self->misfit && i < result_count; i++)
         tn_take_apart(b, self->results[i], forms[i], &self->parts);
-    for (int i = 0; self->misfit.status && i < other->parts.count; i++) {
+    for (int i = 0; self->misfit && i < other->parts.count; i++) {
         tn_shape shape = tn_shape_of(other->parts.items[i]);
         for (int axis = 0; axis < shape.rank; axis++)
             shape.dims[axis] = shape.dims[axis]->from_data ? b->sizes->zero : shape.dims[axis];
@@ -117,7 +129,7 @@ static tn_shape join_shapes(tn_builder *b, const branch *branches, int index)
 static int join_results(tn_builder *b, const branch *first, const branch *second, int count, tn_form *forms)
 {
     for (int i = 0; i < count; i++) {
-        tn_value one = first->results[i], other = second->misfit.status ? one : second->results[i];
+        tn_value one = first->results[i], other = second->misfit ? one : second->results[i];
         forms[i] = tn_form_of(b, one);
         tenon_status status = tn_join_forms(&forms[i], tn_form_of(b, other));
         if (status == TENON_UNSUPPORTED)
@@ -167,10 +179,9 @@ void tn_if(tn_builder *b, tn_value condition, tn_branch_builder *build, void *cl
         branches[i] = (branch){b, build, closure, i == 0, TN_NEW(b->arena, tn_value, result_count)};
         build_branch(&branches[i]);
     }
-    if (branches[0].misfit.status && branches[1].misfit.status)
-        tn_raise_error(b->arena, &branches[0].misfit);
-    branch *fitting = &branches[branches[0].misfit.status != TENON_OK],
-           *other = &branches[fitting == branches];
+    if (branches[0].misfit && branches[1].misfit)
+        tn_raise_error(b->arena, branches[0].misfit);
+    branch *fitting = &branches[branches[0].misfit != NULL], *other = &branches[fitting == branches];
     tn_form *forms = TN_NEW(b->arena, tn_form, result_count);
     int misranked = join_results(b, fitting, other, result_count, forms);
     if (misranked < 0) {

@@ -154,6 +154,9 @@ typedef struct general_loop {
     int carried_count;
     guess *guesses;
     tn_value *carried, *results; /* of the body */
+    tn_size trip_count;          /* if no trip ends the loop early */
+    tn_body_builder *body;
+    void *closure;
 } general_loop;
 
 static void carry_size(loop *l, tn_size symbol, tn_size first, tn_size next)
@@ -163,7 +166,7 @@ static void carry_size(loop *l, tn_size symbol, tn_size first, tn_size next)
     TN_PUSH(l->b->arena, &l->sizes, next);
 }
 
-static void enter_body(general_loop *g, tn_size trip_count)
+static void enter_body(general_loop *g)
 {
     loop *l = &g->l;
     tn_builder *b = l->b;
@@ -173,7 +176,7 @@ static void enter_body(general_loop *g, tn_size trip_count)
         tn_take_apart(b, g->initial[i], g->guesses[i].form, &l->initial);
         g->guesses[i].part_count = l->initial.count - g->guesses[i].first_part;
     }
-    open_body(l, trip_count);
+    open_body(l, g->trip_count);
     for (int i = 0; i < g->carried_count; i++) {
         const guess *own = &g->guesses[i];
         tn_value parts[MOST_PARTS];
@@ -189,6 +192,13 @@ static void enter_body(general_loop *g, tn_size trip_count)
         }
         g->carried[i] = tn_put_together(b, own->form, &(const tn_value *){parts});
     }
+}
+
+static void build_body(void *argument)
+{
+    general_loop *g = argument;
+    enter_body(g);
+    g->body(g->l.b, g->closure, g->l.trip, g->carried, g->results);
 }
 
 static bool same_form(tn_form one, tn_form other)
@@ -280,8 +290,9 @@ static void carry_condition(loop *l, tn_size most_trips, tn_size starts, tn_size
     l->sizes.items[0] = tn_size_if_less(s, s->zero, going, most_trips, s->zero);
 }
 
-void tn_while(tn_builder *b, tn_size most_trips, tn_value condition, const tn_value *initial,
-              int carried_count, int stacked_count, tn_body_builder *body, void *closure, tn_value *results)
+const tenon_error *tn_while(tn_builder *b, tn_size most_trips, tn_value condition, const tn_value *initial,
+                            int carried_count, int stacked_count, tn_body_builder *body, void *closure,
+                            tn_value *results)
 {
     tn_sizes *s = b->sizes;
     general_loop g = {{b}, initial, carried_count, TN_NEW(b->arena, guess, carried_count)};
@@ -290,10 +301,21 @@ void tn_while(tn_builder *b, tn_size most_trips, tn_value condition, const tn_va
     for (int i = 0; i < carried_count; i++)
         g.guesses[i].form = tn_form_of(b, initial[i]);
     tn_size starts = tn_as_size(b, condition, "the condition");
+    g.trip_count = tn_size_if_less(s, s->zero, starts, most_trips, s->zero);
+    g.body = body;
+    g.closure = closure;
     loop *l = &g.l;
+    bool may_be_skipped = g.trip_count->low < 1 && (g.trip_count->from_data || g.trip_count->example == 0);
     for (;;) {
-        enter_body(&g, tn_size_if_less(s, s->zero, starts, most_trips, s->zero));
-        body(b, closure, l->trip, g.carried, g.results);
+        const tenon_error *misfit = may_be_skipped ? tn_build_skippable(b, build_body, &g) : NULL;
+        if (misfit) {
+            tn_put_off_misfit(b, misfit, g.trip_count);
+            for (int i = 0; i < carried_count; i++)
+                results[i] = initial[i];
+            return misfit;
+        }
+        if (!may_be_skipped)
+            build_body(&g);
         if (check_forms(&g) && check_sizes(&g))
             break;
         close_body(l);
@@ -328,4 +350,5 @@ void tn_while(tn_builder *b, tn_size most_trips, tn_value condition, const tn_va
         tn_value stack = is_counted ? next[i] : tn_reshape_unchecked(b, next[i], &shapes[i]);
         results[carried_count + i] = tn_coded(b, slices[i]->dtype, stack);
     }
+    return NULL;
 }

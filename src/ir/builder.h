@@ -32,6 +32,8 @@ struct tn_builder {
 
     /* Whose fault it is when sizes do not fit: the caller's if any input is dynamic, else the model's. */
     tenon_status mismatch_status;
+    bool may_be_skipped; /* within tn_build_skippable() */
+    bool in_branch;
 
     /* If set, sees each new node and returns what to use in its place. */
     tn_value (*rewrite)(tn_builder *b, tn_value node);
@@ -284,6 +286,13 @@ tn_value tn_packed_attention_gradient_by_parts(tn_builder *b, tn_value node);
 
 /* ---- Control. A region's function may use any value from outside it. ---- */
 
+/* Calls `build` for work that a run may skip. Returns NULL; or why it cannot take this run's sizes, having
+ * closed the regions that it opened. */
+const tenon_error *tn_build_skippable(tn_builder *b, void (*build)(void *), void *argument);
+
+/* Makes a run that comes here fail with `misfit`, unless `times` is 0. */
+void tn_put_off_misfit(tn_builder *b, const tenon_error *misfit, tn_size times);
+
 /* Builds the `then` branch or the other, writing `result_count` results. */
 typedef void tn_branch_builder(tn_builder *b, void *closure, bool then, tn_value *results);
 
@@ -304,9 +313,13 @@ void tn_loop(tn_builder *b, tn_size trip_count, const tn_value *initial, int car
 
 /* The general loop. The carried values may be bundles, and may change their sizes but not their ranks. After
  * the others, the body writes a bool scalar: whether to go on. `condition` says whether to start. The body
- * may be built several times, and a loop that needs none of this freedom is the one that tn_loop() gives. */
-void tn_while(tn_builder *b, tn_size most_trips, tn_value condition, const tn_value *initial,
-              int carried_count, int stacked_count, tn_body_builder *body, void *closure, tn_value *results);
+ * may be built several times, and a loop that needs none of this freedom is the one that tn_loop() gives.
+ *
+ * A body that cannot take this run's sizes is an error only if a trip is made. That error is then returned,
+ * and the caller must supply the empty stacks or raise it. Otherwise the result is NULL. */
+const tenon_error *tn_while(tn_builder *b, tn_size most_trips, tn_value condition, const tn_value *initial,
+                            int carried_count, int stacked_count, tn_body_builder *body, void *closure,
+                            tn_value *results);
 
 /* [trips, ...]: a carried value as each trip found it. It is stored only if something reads it. */
 tn_value tn_loop_history(tn_builder *b, tn_value loop, int carried);

@@ -244,8 +244,8 @@ tenon_status tn_check_requirement(tn_value requirement, int64_t left, int64_t ri
 {
     tn_comparison comparison = requirement->attributes.requirement.comparison;
     const char *message = requirement->attributes.requirement.message;
-    if (comparison == TN_ALWAYS_FAILS)
-        return tn_error(error, TENON_INVALID_ARGUMENT, "%s", message);
+    if (comparison == TN_MUST_NOT_RUN)
+        return left ? tn_error(error, TENON_INVALID_ARGUMENT, "%s", message) : TENON_OK;
     if (left == TN_SIZE_OVERFLOW || right == TN_SIZE_OVERFLOW)
         return tn_size_error(error, requirement->origin);
     if (comparison == TN_MUST_EQUAL ? left == right : left <= right)

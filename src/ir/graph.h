@@ -116,7 +116,12 @@ typedef enum tn_bundle_kind {
     TN_UNKNOWN /* what a refused node would have given, in a report that goes on past it */
 } tn_bundle_kind;
 
-typedef enum tn_comparison { TN_MUST_EQUAL, TN_MUST_BE_AT_MOST, TN_ALWAYS_FAILS } tn_comparison;
+typedef enum tn_comparison {
+    TN_MUST_EQUAL,
+    TN_MUST_BE_AT_MOST,
+    TN_MUST_NOT_RUN /* the first size counts the runs of a region that cannot; the message is all of the error
+                     */
+} tn_comparison;
 
 /* Which operand of an elementwise min or max takes the gradient where the two are equal. */
 typedef enum tn_ties { TN_TIES_ARE_SHARED, TN_TIES_GO_TO_FIRST, TN_TIES_GO_TO_SECOND } tn_ties;

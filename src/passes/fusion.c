@@ -98,8 +98,10 @@ static void tell_input(tn_fusion *f, tn_value node, int index, facts *all)
 
 tn_value tn_result_source(tn_sizes *sizes, tn_value result)
 {
-    /* A shape that comes from data may not be known yet when the source is computed. */
-    while (tn_keeps_order(sizes, result) && !tn_depends_on_data(result))
+    /* A shape that comes from data may not be known yet when the source is computed, nor checked against the
+     * other one. */
+    while (tn_keeps_order(sizes, result) && !tn_depends_on_data(result) &&
+           !tn_depends_on_data(result->inputs[0]))
         result = result->inputs[0];
     return result;
 }

@@ -174,10 +174,25 @@ static tenon_status run_effect(tenon_context *context, const tn_step *step, teno
     return TENON_OK;
 }
 
+/* Gives back what has been borrowed after `kept`, up to and with `newest`. A loop would otherwise hold
+ * that for each of its trips. */
+static void give_back_between(tenon_context *context, const tn_block *newest, const tn_block *kept)
+{
+    tn_block **link = &context->held;
+    while (*link != newest)
+        link = &(*link)->next;
+    while (*link != kept) {
+        tn_block *block = *link;
+        *link = block->next;
+        tn_pool_give_back(block);
+    }
+}
+
 static tenon_status run_on_host(tenon_context *context, const tn_step *step, tenon_error *error)
 {
     bool remote = context->device->memory != TENON_MEMORY_HOST;
     size_t count = (size_t)step->operand_count;
+    const tn_block *held_before = context->held;
     void *memory;
     TN_CHECK(tn_borrow(context, TENON_MEMORY_HOST, count * (sizeof(host_tensor) + sizeof(tenon_tensor)),
                        &memory, error));
@@ -201,6 +216,7 @@ static tenon_status run_on_host(tenon_context *context, const tn_step *step, ten
     tenon_tensor result = {"", step->node->dtype, step->node->rank, shape, NULL, destination};
     if (remote)
         TN_CHECK(tn_borrow(context, TENON_MEMORY_HOST, tn_tensor_bytes(&result), &result.data, error));
+    const tn_block *held_for_step = context->held;
     tn_arena arena = {0};
     tenon_status status = tn_call_host(
         step->node, &(tn_host_call){&arena, NULL, operands, step->operand_count, &result}, error);
@@ -208,7 +224,12 @@ static tenon_status run_on_host(tenon_context *context, const tn_step *step, ten
         status = tn_hold_strings(context, &result, error);
     tn_arena_free(&arena);
     TN_CHECK(status);
-    return remote ? tn_copy(context, &result, destination, context->device->memory, error) : TENON_OK;
+    if (remote) {
+        TN_CHECK(tn_copy(context, &result, destination, context->device->memory, error));
+        TN_CHECK(tn_wait(context, error));
+    }
+    give_back_between(context, held_for_step, held_before);
+    return TENON_OK;
 }
 
 static tenon_status run_if(tenon_context *context, const tn_step *step, tenon_error *error)

@@ -181,6 +181,29 @@ def test_refusals_inside_subgraphs():
     assert [(copy.to, copy.type) for copy in report.copies] == [("host", "bool[]")]
 
 
+@pytest.mark.parametrize(
+    "node",
+    [
+        """If(c) <then_branch = t () => (a) { a = Reshape(x, three) },
+            else_branch = e () => (b) { b = Neg(x) }>""",
+        """Loop(n, c, x) <body = b (int64 i, bool on, v) => (on, a) { a = Reshape(v, three) }>""",
+    ],
+)
+def test_a_node_that_fails_in_the_runs_that_reach_it(node):
+    report = explain(f"""g (bool c, int64 n, float[2] x) => (y) {{
+        three = Constant<value_ints = [3]>() y = {node} }}""")
+    reshape = by_type(report)["Reshape"]
+    assert (report.verdict, reshape.placement) == ("may_run", "undecided")
+    assert "number of elements" in reshape.reason
+
+
+def test_an_optional_input_is_taken_as_present_unless_an_example_is_absent():
+    text = "g (optional(float[2]) o) => (y) { y = OptionalGetElement(o) }"
+    assert explain(text).verdict == "runs"
+    assert 'the optional input "o" is present' in explain(text).assumptions
+    assert explain(text, inputs={"o": None}).verdict == "cannot_run"
+
+
 def test_host_work_and_its_copies():
     text = "g (float[n] x) => (y) { e = Exp(x) u = Unique(e) y = Neg(u) }"
     report = explain(text)

@@ -157,6 +157,57 @@ def test_a_counted_loop_has_a_gradient_and_another_says_why_not(device):
         Slopes(model, feed).check_tape(model, feed, device)
 
 
+@pytest.mark.parametrize("limit", ["n", "rows"])
+def test_a_body_that_does_not_fit_is_an_error_only_if_it_runs(device, limit):
+    body = ON + "w = Neg(v) each = Reshape(v, square)"
+    start = (
+        """square = Constant<value_ints = [2, 2]>() shape = Shape(x) rows = Gather(shape, zero)"""
+    )
+    model = model_of(STACKING, start + loop(V, body, NEXT | {"all": "float[2, 2] each"}, limit))
+    skipping = trips(0, x=normal(0, 3)) + trips(0) * (limit == "n")
+    check(model, device, *skipping, *trips(2, x=normal(2, 2)))
+    session = tenon.InferenceSession(model, device)
+    session.run(None, skipping[-1])
+    with pytest.raises(tenon.InvalidArgumentError, match=r'"each" \(Reshape\).*number of elements'):
+        session.run(None, trips(1)[0])
+
+
+def test_a_loop_over_the_pieces_of_an_empty_tensor(device):
+    start = "list = SplitToSequence(x) length = SequenceLength(list) "
+    body = ON + "each = SequenceAt(list, i) w = Add(v, each)"
+    text = start + loop(V, body, NEXT | {"all": "float[1, 3] each"}, "length")
+    check(model_of(STACKING, text), device, *trips(0, x=normal(0, 3)), *trips(0))
+
+
+def test_pieces_of_a_short_axis_whose_size_comes_from_data(device):
+    text = """bound = Min(n, two) end = Unsqueeze(bound, first) top = Slice(x, first, end)
+        list = SplitToSequence(top) y = SequenceAt(list, back)"""
+    check(model_of("(int64 n, float[2, 3] x) => (float[1, 3] y)", text), device, *trips(1, 2))
+
+
+def test_a_result_is_not_written_before_its_size_is_checked(device):
+    text = """places = NonZero(x) six = Constant<value_ints = [2, 3]>()
+        real = Cast<to = 1>(places) y = Reshape(real, six)"""
+    model = model_of("(float[n] x) => (float[2, 3] y)", text)
+    check(model, device, {"x": normal(6)})
+    with pytest.raises(tenon.InvalidArgumentError, match="number of elements"):
+        tenon.InferenceSession(model, device).run(None, {"x": normal(100_000)})
+
+
+@pytest.mark.slow_on_gpu
+def test_host_work_in_a_loop_holds_nothing_for_each_trip(device):
+    body = ON + "w = Cast<to = 1>(x)"
+    model = model_of(
+        "(int64 n, string[1, 1] x, float[1, 1] z) => (float[1, 1] y)", loop({"z": "v"}, body, NEXT)
+    )
+    peaks = []
+    for count in 2, 500:
+        session = tenon.InferenceSession(model, device)
+        session.run(None, {"n": i64(count), "x": np.array([["2"]], object), "z": normal(1, 1)})
+        peaks.append(tenon._core.peak_bytes(session._device))
+    assert peaks[0] == peaks[1]
+
+
 def test_scan_with_lengths(device):
     body = """last, all = Scan<num_scan_inputs = 1, directions = [1],
         body = b (float[2] s, float[2] e) => (float[2] t, float[2] u) { t = Add(s, e) u = Neg(t) }

@@ -16,6 +16,25 @@ static void set_outputs(const tn_operation *op, const tn_value *results)
         tn_set_output(op, i, results[i]);
 }
 
+/* The last `count` results of a loop whose body cannot be built, for a run that makes no trip. Only here do
+ * declared types count. The open sizes come from the run, so that no later node fails in the body's place. */
+static void leave_stacks_empty(tn_builder *b, const tenon_error *misfit, const tn_onnx_graph *body, int count,
+                               tn_value *stacks)
+{
+    for (int i = 0; misfit && i < count; i++) {
+        const tenon_value_info *slice = &body->outputs[body->output_count - count + i].info;
+        if (slice->rank < 0 || slice->container || !tenon_dtype_size(slice->dtype))
+            tn_raise_error(b->arena, misfit);
+        tn_size none = tn_new_extent(b, "trips");
+        tn_bind_size(b, none, b->sizes->zero);
+        tn_shape shape = {1, {none}};
+        for (int axis = 0; axis < slice->rank; axis++)
+            tn_append_dim(b, &shape,
+                          slice->shape[axis] < 0 ? none : tn_size_constant(b->sizes, slice->shape[axis]));
+        stacks[i] = tn_coded(b, slice->dtype, tn_zeros(b, tn_code_dtype(slice->dtype), &shape));
+    }
+}
+
 /* ---- If ---- */
 
 typedef struct branches {
@@ -95,8 +114,10 @@ static void lower_loop(tn_builder *b, const tn_operation *op)
     tn_value condition =
         tn_optional_input(op, 1) ? checked_condition(b, op->inputs[1]) : tn_integer(b, TN_BOOL, 1);
     tn_value *results = TN_NEW(b->arena, tn_value, result_count);
-    tn_while(b, most_trips, condition, initial, loop.carried_count, result_count - loop.carried_count,
-             build_trip, &loop, results);
+    int stack_count = result_count - loop.carried_count;
+    const tenon_error *misfit = tn_while(b, most_trips, condition, initial, loop.carried_count, stack_count,
+                                         build_trip, &loop, results);
+    leave_stacks_empty(b, misfit, loop.body, stack_count, results + loop.carried_count);
     set_outputs(op, results);
 }
 
@@ -173,10 +194,11 @@ static void run_scan(tn_builder *b, scan s, tn_value *results)
                          "the scanned inputs must have the same length");
     }
     s.operands = operands;
-    tn_while(b, scanned[0]->dims[0], tn_integer(b, TN_BOOL, 1), operands, s.state_count, stack_count,
-             build_scan_step, &s, results);
+    const tenon_error *misfit = tn_while(b, scanned[0]->dims[0], tn_integer(b, TN_BOOL, 1), operands,
+                                         s.state_count, stack_count, build_scan_step, &s, results);
 
     tn_value *stacks = results + s.state_count;
+    leave_stacks_empty(b, misfit, s.body, stack_count, stacks);
     for (int i = 0; i < stack_count; i++) {
         int axis = tn_checked_axis(b, option_of(b, op, "scan_output_axes", i, stack_count), stacks[i]->rank);
         tn_value codes = directed(b, op, tn_codes_of(stacks[i]), "scan_output_directions", i, stack_count);

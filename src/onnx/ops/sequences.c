@@ -231,7 +231,8 @@ static tn_value split_evenly(tn_builder *b, tn_value x, int axis, tn_size each, 
     tn_sizes *s = b->sizes;
     tn_require_at_most(b, s->one, each, "the length of a piece must be positive");
     tn_size total = x->dims[axis], count = tn_size_divide_up(s, total, tn_size_max(s, each, s->one));
-    if (!tn_size_ask_at_most(s, count,
+    if (count->from_data ||
+        !tn_size_ask_at_most(s, count,
                              tn_size_constant(s, count->is_constant ? LONGEST_LIST : MOST_GUARDED_PIECES))) {
         tn_value starts = sized(b, TN_MUL, tn_iota(b, count), each);
         tn_value left = tn_binary(b, TN_SUB, tn_size_scalar(b, total), starts);

@@ -126,6 +126,7 @@ PyObject *ext_wrap_as_dlpack(tenon_tensor *tensor, PyObject *before_free);
 
 PyObject *ext_strings(PyObject *module, PyObject *arguments);
 PyObject *ext_container(PyObject *module, PyObject *arguments);
+PyObject *ext_absent(PyObject *module, PyObject *arguments);
 
 /* Describes the value of a loan, whether that is an array, a DLPack capsule, or what those two made. */
 ext_outcome ext_lend(ext_loan *loan, tenon_tensor *tensor);

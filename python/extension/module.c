@@ -214,6 +214,7 @@ static PyMethodDef functions[] = {
     {"run", (PyCFunction)(void (*)(void))ext_run, METH_FASTCALL, NULL},
     {"strings", ext_strings, METH_VARARGS, NULL},
     {"container", ext_container, METH_VARARGS, NULL},
+    {"absent", ext_absent, METH_NOARGS, NULL},
     {"forward", ext_forward, METH_VARARGS, NULL},
     {"backward", ext_backward, METH_VARARGS, NULL},
     {"inspect", ext_inspect, METH_VARARGS, NULL},

@@ -95,6 +95,14 @@ PyObject *ext_container(PyObject *Py_UNUSED(module), PyObject *arguments)
     return capsule;
 }
 
+PyObject *ext_absent(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments))
+{
+    value *self;
+    PyObject *none = PyTuple_New(0), *capsule = none ? new_value(TENON_UNDEFINED, none, 1, &self) : NULL;
+    Py_XDECREF(none);
+    return capsule;
+}
+
 ext_outcome ext_lend(ext_loan *loan, tenon_tensor *tensor)
 {
     if (!PyCapsule_CheckExact(loan->value))

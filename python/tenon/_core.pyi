@@ -52,6 +52,9 @@ def strings(items: tuple[bytes, ...], like: object, /) -> object:
 def container(items: tuple[object, ...], is_map: bool, /) -> object:
     """An input that holds these tensors: a sequence's items, or a map's keys and values."""
 
+def absent() -> object:
+    """An optional input that holds nothing."""
+
 def explain(
     model: _Model, device: str, options: _Options, feed: dict[str, object], /
 ) -> _Report: ...

@@ -145,7 +145,11 @@ def explain(
     options = _compile_options(strict, precision, state or {}, "")
     for name, size in (dims or {}).items():
         options += ((b"dim:" + _name_bytes(name), str(size).encode()),)
-    feed, _ = _tensors.convert_feed(inputs or {}, _input_types(model))
+    types = _input_types(model)
+    feed, _ = _tensors.convert_feed(inputs or {}, types)
+    for name, example in (inputs or {}).items():
+        if example is None and types[name].startswith("optional("):
+            feed[name] = _core.absent()
     return Report(_core.explain(model, _text(device, "device"), options, feed))
 
 

@@ -1,8 +1,8 @@
 """Seeded programs of nested If, Loop, Scan, sequences, optionals and functions.
 
-Every matrix has COLUMNS columns, any number of rows, and small whole numbers that each type holds exactly.
-A seed is written out twice: plainly and in float32, for the oracle; and in its own type, with names that
-hide outer ones, and with graphs that give an input, an outer value, or one value twice.
+Every matrix has COLUMNS columns, any number of rows, and small whole numbers that each type holds
+exactly. A seed is written out twice: plainly and in float32, for the oracle; and in its own type,
+with names that hide outer ones, and graphs that give an input, an outer value, or one value twice.
 """
 
 import random
@@ -264,8 +264,35 @@ def reshape(p, x=None):
     return p.add("matrix", "Reshape", flat, [-1, COLUMNS], rows=x.rows)
 
 
-KEEP_SHAPE = [add_count, product, running_sums, reverse]
+def set_row(p, x=None):
+    x = x or p.pick("matrix")
+    x = x if p.chance(p.risk) else p.add("matrix", "Concat", column_sums(p), x, axis=0)
+    place = p.add(None, "Mod", p.pick("count"), p.add(None, "Max", count_rows(p, x), 1))
+    place = p.add(None, "Unsqueeze", place, [0, 1])
+    return p.add("matrix", "ScatterND", x, place, column_sums(p), rows=x.rows)
+
+
+def spread(p, x=None):
+    shape = p.add(None, "Concat", as_vector(p, p.pick("count")), [COLUMNS], axis=0)
+    return p.add("matrix", "Expand", column_sums(p, x), shape)
+
+
+def sort_rows(p, x=None):
+    x, values = x or p.pick("matrix"), p.new(None)
+    p.emit("TopK", [p.as_numbers(x), [COLUMNS]], [values, p.new(None)])
+    return p.bounded(values, x.rows)
+
+
+def attend(p, x=None):
+    """Two products, of which one sums over an axis of any size."""
+    x, keys = x or p.pick("matrix"), p.as_numbers(shorten(p, p.pick("matrix")))
+    scores = p.add(None, "MatMul", p.as_numbers(x), p.add(None, "Transpose", keys))
+    return p.bounded(p.add(None, "MatMul", scores, keys), x.rows)
+
+
+KEEP_SHAPE = [add_count, product, running_sums, reverse, sort_rows, attend]
 ON_MATRICES = [*KEEP_SHAPE, combine, combine, cut, extend, extend, compress, take_row, reshape]
+ON_MATRICES += [set_row, spread]
 
 # ---- Counts and flags ----
 

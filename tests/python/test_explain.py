@@ -60,7 +60,9 @@ def planned_device(device):
 @pytest.mark.unsampled
 def test_explain_agrees_with_reality(planned_device, sample):
     """A GPU is strict here, so that there is more to refuse."""
-    models = [(c.name, c.model().SerializeToString(), c.feed) for c in all_cases()[::sample]]
+    # What is wrong with this one lies in its input's elements, which no report sees.
+    cases = [case for case in all_cases()[::sample] if "jpeg2k" not in case.name]
+    models = [(case.name, case.model().SerializeToString(), case.feed) for case in cases]
     verdicts = {}
     for name, model, feed in [*models, *edge_models()[::sample]]:
         try:
@@ -68,9 +70,7 @@ def test_explain_agrees_with_reality(planned_device, sample):
         except AssertionError as error:
             verdicts[name] = f"disagrees: {error}"
     assert {name: v for name, v in verdicts.items() if v not in ("runs", "cannot_run")} == {}
-    if planned_device == "cpu":
-        refused = {name for name, verdict in verdicts.items() if verdict == "cannot_run"}
-        assert all("image_decoder" in name for name in refused)
+    assert planned_device != "cpu" or set(verdicts.values()) == {"runs"}
 
 
 @pytest.mark.unsampled
@@ -78,11 +78,10 @@ def test_made_up_sizes_lead_to_no_false_refusal(sample):
     """Each axis has a name of its own here, so every relation between them has to be found."""
     verdicts = {}
     for case in all_cases()[::sample]:
-        if "image_decoder" not in case.name:
-            model = with_named_axes(case.model()).SerializeToString()
-            verdicts[case.name] = tenon.explain(model, "cpu").verdict
-            given = tenon.explain(model, "cpu", inputs=case.feed)
-            assert given.runs, f"{case.name}: {given.to_text(brief=True)}"
+        model = with_named_axes(case.model()).SerializeToString()
+        verdicts[case.name] = tenon.explain(model, "cpu").verdict
+        given = tenon.explain(model, "cpu", inputs=case.feed)
+        assert given.runs, f"{case.name}: {given.to_text(brief=True)}"
     assert [name for name, verdict in verdicts.items() if verdict == "cannot_run"] == []
     assert list(verdicts.values()).count("runs") > 0.75 * len(verdicts)
 

@@ -130,9 +130,8 @@ def test_narrow_integers(device, dtype):
         x = np.arange(-20, 20).astype(source)
         assert_same(cast(device, x, dtype), x.astype(dtype))
     assert_same(cast(device, every(dtype), np.int64), every(dtype).astype(np.int64))
-    x = np.float32([*np.arange(-20, 20, 0.25), np.nan, np.inf])
-    limits, whole = ml_dtypes.iinfo(dtype), np.trunc(x)
-    want = np.where((limits.min <= whole) & (whole <= limits.max), whole, 0).astype(int)
+    x = np.float32([*np.arange(-20, 20, 0.25), np.nan])
+    want = np.nan_to_num(x).astype(int)
     assert_same(cast(device, x, dtype), want.astype(dtype))
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
@@ -62,13 +63,31 @@ def test_adam_case_passes_with_its_epsilon(device):
     case.check(model, device)
 
 
+def test_inverse_dft_cases_against_float64(device):
+    cases = [case for case in cases_named("test_dft") if case.name in EXCEPTIONS]
+    assert len(cases) == 2
+    for case in cases:
+        exact = np.fft.ifft(case.feed["x"].astype(float) @ [1, 1j], axis=1)
+        want = np.stack([exact.real, exact.imag], -1).astype(np.float32)
+        assert_matches(case.run(case.model(), device)[0], want, (case.rtol, case.atol))
+
+
+def test_doubtful_cases_agree_with_onnxruntime(device):
+    starts = "test_qlinearmatmul", "test_resize", "test_maxunpool"
+    cases = [case for case in cases_named(starts) if case.name in EXCEPTIONS]
+    assert len(cases) == 7
+    for case in cases:
+        oracle = onnxruntime.InferenceSession(case.model().SerializeToString())
+        assert_matches(case.run(case.model(), device)[0], oracle.run(None, case.feed)[0])
+
+
 def test_every_operator_has_a_row_from_its_first_opset():
     first = {}
     for schema in onnx.defs.get_all_schemas_with_history():
         key = schema.domain, schema.name
         first[key] = min(first.get(key, schema.since_version), schema.since_version)
     served = {(entry.domain, entry.name): entry.first_opset for entry in tenon.operators()}
-    assert {key for key in first if served.get(key, np.inf) > first[key]} == {("", "ImageDecoder")}
+    assert {key for key in first if served.get(key, np.inf) > first[key]} == set()
 
 
 REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}

@@ -197,7 +197,7 @@ def test_an_output_that_cannot_be_its_input_is_named(device):
     [
         ({"passed": "present"}, 'no input "passed"'),
         ({"past": "gift"}, 'no output "gift"'),
-        ({"past": 3}, "two names"),
+        ({"past": 3}, "is not a name"),
         (["past"], "must map input names"),
     ],
 )

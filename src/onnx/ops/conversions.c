@@ -187,15 +187,9 @@ static tn_value decode_integer(tn_builder *b, tn_value codes, tn_dtype dtype)
     return sign ? with(b, TN_SUB, tn_cast(b, with(b, TN_XOR, codes, sign), TN_I8), sign) : codes;
 }
 
-/* An integer wraps. The standard leaves a float that is out of range open, and ml_dtypes makes it 0. */
+/* It wraps, as the wider integers do. */
 static tn_value encode_integer(tn_builder *b, tn_value x, tn_dtype dtype)
 {
-    if (tn_is_float(x->dtype)) {
-        x = tn_cast(b, x, TN_I64);
-        tn_value bounded =
-            with(b, TN_MIN, with(b, TN_MAX, x, tn_least_integer(dtype)), tn_greatest_integer(dtype));
-        x = tn_keep_where(b, tn_binary(b, TN_EQUAL, x, bounded), x, 0);
-    }
     return low_bits(b, tn_cast(b, x, TN_U8), dtype);
 }
 

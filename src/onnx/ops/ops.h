@@ -10,12 +10,13 @@
 #include "onnx/lowering.h"
 
 extern const tn_onnx_op tn_activation_ops[], tn_algebra_ops[], tn_attention_ops[], tn_cast_ops[],
-    tn_classical_ops[], tn_control_ops[], tn_elementwise_ops[], tn_feature_ops[], tn_fused_attention_ops[],
-    tn_fused_ops[], tn_gradient_ops[], tn_indexing_ops[], tn_legacy_ops[], tn_loss_ops[], tn_matmul_ops[],
-    tn_normalization_ops[], tn_optimizer_ops[], tn_ordering_ops[], tn_quantization_ops[],
-    tn_quantized_layer_ops[], tn_random_ops[], tn_recurrent_ops[], tn_reduction_ops[], tn_reshaping_ops[],
-    tn_resize_ops[], tn_sampling_ops[], tn_sequence_ops[], tn_signal_ops[], tn_slicing_ops[],
-    tn_softmax_ops[], tn_source_ops[], tn_string_ops[], tn_tree_ops[], tn_unwindow_ops[], tn_window_ops[];
+    tn_classical_ops[], tn_control_ops[], tn_decoder_ops[], tn_elementwise_ops[], tn_feature_ops[],
+    tn_fused_attention_ops[], tn_fused_ops[], tn_gradient_ops[], tn_indexing_ops[], tn_legacy_ops[],
+    tn_loss_ops[], tn_matmul_ops[], tn_normalization_ops[], tn_optimizer_ops[], tn_ordering_ops[],
+    tn_quantization_ops[], tn_quantized_layer_ops[], tn_random_ops[], tn_recurrent_ops[], tn_reduction_ops[],
+    tn_reshaping_ops[], tn_resize_ops[], tn_sampling_ops[], tn_sequence_ops[], tn_signal_ops[],
+    tn_slicing_ops[], tn_softmax_ops[], tn_source_ops[], tn_string_ops[], tn_tree_ops[], tn_unwindow_ops[],
+    tn_window_ops[];
 
 /* The domain of ONNX Runtime's own operators. */
 #define TN_MICROSOFT "com.microsoft"

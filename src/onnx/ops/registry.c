@@ -19,6 +19,7 @@ const tn_onnx_family tn_onnx_families[] = {
     {"Transposed windows", tn_unwindow_ops},
     {"Resizing", tn_resize_ops},
     {"Sampling images", tn_sampling_ops},
+    {"Decoding images", tn_decoder_ops},
     {"Signals", tn_signal_ops},
     {"Softmax", tn_softmax_ops},
     {"Losses", tn_loss_ops},

@@ -4,7 +4,7 @@
 #   make train      train that Llama on a text, in C, until it writes words
 #   make test       install what the tests need, and run them all
 #   make quick      the tests that are not marked slow
-#   make published  compare published models, and other libraries' exports, with ONNX Runtime
+#   make extra      the tests that `make test` leaves out: published models, other libraries' exports, benchmark scripts
 #   make sanitize   the quick tests again, under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make lint       clang-format, clang-tidy, ruff and mypy
 #   make bench      time Tenon beside ONNX Runtime
@@ -24,7 +24,7 @@ export PYTHONPATH := $(CURDIR)/build/test/python
 export TENON_COMMAND := $(CURDIR)/build/test/tenon
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo train test quick published sanitize lint bench docs models test-build sanitize-build clean
+.PHONY: demo train test quick extra sanitize lint bench docs models test-build sanitize-build clean
 
 demo:
 	cmake -S . -B $(RELEASE)
@@ -36,14 +36,14 @@ train:
 	MAKEFLAGS=-s cmake --build $(RELEASE) --parallel $(JOBS) --target train_llama
 	$(RELEASE)/examples/train_llama examples/llama_loss/model.onnx examples/train_llama.txt build/trained_llama.onnx
 
-quick: SELECT := -m "not slow and not published"
+quick: SELECT := -m "not slow and not extra"
 test quick: test-build models
 	cd build/test && ctest --parallel $(JOBS) --output-on-failure
 	$(PYTEST) tests/python $(SELECT) $(ARGS)
 
-published: test-build
-	$(TOOLS)/uv pip install --quiet --system-certs --python $(TOOLS)/python --group published
-	$(TOOLS)/python -m pytest -q tests/python -m published $(ARGS)
+extra: test-build
+	$(TOOLS)/uv pip install --quiet --system-certs --python $(TOOLS)/python --group extra
+	$(TOOLS)/python -m pytest -q tests/python -m extra $(ARGS)
 
 # Python itself is not built with the sanitizers, so their runtime is preloaded, with the C++ library
 # whose exceptions it intercepts. Python also leaks by design. The command needs neither allowance.
@@ -52,7 +52,7 @@ sanitize: test-build sanitize-build models
 	TENON_COMMAND=build/sanitize/tenon $(PYTEST) tests/python/test_command*.py -m "not slow"
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONPATH=$(CURDIR)/build/sanitize/python \
-	$(PYTEST) tests/python --capture=sys -m "not slow and not published" --ignore-glob "tests/python/test_command*.py" $(ARGS)
+	$(PYTEST) tests/python --capture=sys -m "not slow and not extra" --ignore-glob "tests/python/test_command*.py" $(ARGS)
 
 # clang-tidy reads the build's compile commands and its generated files. It gets one file a process,
 # since version 14 loses track of va_start in any file but the first.

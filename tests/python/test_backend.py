@@ -49,7 +49,7 @@ def test_onnx_runner(real_device, sample, kind, count):
     assert set(failed) == names & EXCEPTIONS
 
 
-@pytest.mark.published
+@pytest.mark.extra
 def test_onnx_runner_on_whole_networks(real_device, tmp_path, monkeypatch):
     monkeypatch.setenv("ONNX_HOME", str(tmp_path))
     names, failed = failures_in("Real", real_device)

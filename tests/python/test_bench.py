@@ -28,7 +28,7 @@ def test_times_softmax_and_the_loss_with_no_exported_model():
     assert [line.split(",")[0] for line in lines[-2:]] == ["| softmax", "| cross-entropy"]
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_the_headline_table_has_every_row(tmp_path):
     command = [sys.executable, zoo.ROOT / "bench" / "headline.py", "--device=cpu", "--small"]
     # PyTorch would spend minutes compiling, and it is the script that is under test.
@@ -41,7 +41,7 @@ def test_the_headline_table_has_every_row(tmp_path):
     assert kinds == ["Work", *["Softmax"] * 6, *["Loss"] * 3, *["Llama"] * 5]
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_the_training_table_has_every_row(tmp_path):
     command = [sys.executable, zoo.ROOT / "bench" / "training.py", "loss", "minilm", "--small"]
     output = subprocess.check_output(

@@ -51,6 +51,8 @@ def test_bernoulli_cases_have_the_right_means(device):
         session = tenon.InferenceSession(case.model().SerializeToString(), device=device)
         draws = np.array([session.run(None, case.feed)[0] for _ in range(runs)])
         (chance,), (wanted,) = case.feed.values(), case.outputs.values()
+        # ONNX's expansion of the operator compares the wrong way round.
+        chance = 1 - chance if case.name.endswith("expanded") else chance
         assert draws.dtype == wanted.dtype
         assert set(draws.flat) == {0, 1}
         assert (abs(draws.mean(0) - chance) < 5 * np.sqrt(chance * (1 - chance) / runs)).all()

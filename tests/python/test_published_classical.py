@@ -8,7 +8,7 @@ import pytest
 
 import tenon
 
-pytestmark = [pytest.mark.published, pytest.mark.slow_on_gpu]
+pytestmark = [pytest.mark.extra, pytest.mark.slow_on_gpu]
 
 DRAW = np.random.default_rng(0)
 X = DRAW.standard_normal((600, 6)).astype(np.float32)

@@ -9,7 +9,7 @@ from hub_files import download
 from operator_checks import i64, normal
 from tests.zoo.data_sets import assert_close
 
-pytestmark = pytest.mark.published
+pytestmark = pytest.mark.extra
 
 
 def compare(path, feeds, device):

@@ -7,7 +7,7 @@ import pytest
 
 import tenon
 
-pytestmark = [pytest.mark.published, pytest.mark.slow_on_gpu]
+pytestmark = [pytest.mark.extra, pytest.mark.slow_on_gpu]
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 SENTENCES = [

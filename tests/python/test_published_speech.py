@@ -14,7 +14,7 @@ from hub_files import download
 from operator_checks import f32, i64, normal
 from tests.zoo.data_sets import assert_close
 
-pytestmark = pytest.mark.published
+pytestmark = pytest.mark.extra
 
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 PHONEMES = ["həlˈəʊ wˈɜːld.", "ðə dʒˈɔɪnt fˈɪts wɪðˌaʊt ɡlˈuː."]  # noqa: RUF001

@@ -274,6 +274,20 @@ static tn_size symbol_of(const tn_explanation *e, const tn_free_axis *axis)
     return input->symbols ? input->symbols[axis->axis] : NULL;
 }
 
+bool tn_is_fixed_by_chance(const tn_explanation *e, const tn_free_axis *axis)
+{
+    return !axis->is_given && symbol_of(e, axis) &&
+           tn_size_is(e->round.study.variant->sizes, symbol_of(e, axis), axis->first_size);
+}
+
+bool tn_has_fixed_made_up_size(const tn_explanation *e)
+{
+    bool found = false;
+    for (int i = 0; i < e->free_axes.count; i++)
+        found |= tn_is_fixed_by_chance(e, e->free_axes.items[i]);
+    return found;
+}
+
 void tn_keep_moved_sizes(tn_explanation *e)
 {
     for (int i = 0; i < e->free_axes.count; i++) {

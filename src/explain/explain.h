@@ -101,6 +101,11 @@ tn_request tn_example_request(tn_explanation *e);
 void tn_meet_requirement(void *explanation, tn_comparison comparison, tn_size left, tn_size right,
                          const char *demand);
 
+/* Whether the round has tied the plan to the size that was made up for this axis, or for any, as it does when
+ * that size decides a rank. */
+bool tn_is_fixed_by_chance(const tn_explanation *e, const tn_free_axis *axis);
+bool tn_has_fixed_made_up_size(const tn_explanation *e);
+
 /* Keeps the sizes at which a round ended, for the next one. */
 void tn_keep_moved_sizes(tn_explanation *e);
 

@@ -315,8 +315,14 @@ static void list_assumptions(writer *w)
     if (w->e->has_guessed_rank)
         TN_PUSH(w->arena, &w->assumptions, "a sequence whose tensors have no declared rank holds vectors");
     bool has_free_axis = false;
-    for (int i = 0; i < w->e->free_axes.count; i++)
-        has_free_axis |= !w->e->free_axes.items[i]->is_given;
+    for (int i = 0; i < w->e->free_axes.count; i++) {
+        const tn_free_axis *axis = w->e->free_axes.items[i];
+        has_free_axis |= !axis->is_given;
+        if (tn_is_fixed_by_chance(w->e, axis))
+            TN_PUSH(w->arena, &w->assumptions,
+                    tn_format(w->arena, "axis %d of input \"%s\" has the size %d", axis->axis,
+                              w->e->examples[axis->input].tensor.name, (int)axis->first_size));
+    }
     if (has_free_axis)
         TN_PUSH(w->arena, &w->assumptions, "each dynamic axis is 2 or longer, where the model allows that");
     tn_sizes *sizes = w->variant->sizes;

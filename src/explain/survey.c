@@ -125,28 +125,13 @@ static void lower_attempt(void *argument)
     tn_lower_operation(job->b, job->op);
 }
 
-/* Whether the length of a list of integers is made up. Such a length may decide a rank. */
-static bool reads_list_of_free_length(const tn_explanation *e, const tn_operation *op)
-{
-    bool found = false;
-    for (int i = 0; i < e->free_axes.count; i++) {
-        const tn_free_axis *axis = e->free_axes.items[i];
-        for (int k = 0; !axis->is_given && k < op->input_count; k++) {
-            tn_value x = op->inputs[k];
-            found |= x && x->primitive == TN_INPUT && x->attributes.index == axis->input && x->rank == 1 &&
-                     x->dtype == TN_I64;
-        }
-    }
-    return found;
-}
-
 /* A failure that other inputs might not meet is no refusal. */
-static bool may_be_the_examples_fault(const tn_explanation *e, const tn_operation *op, tenon_status status)
+static bool may_be_the_examples_fault(const tn_explanation *e, tenon_status status)
 {
     const tn_round *round = &e->round;
     if (status == TENON_INTERNAL_ERROR)
         return false;
-    return reads_list_of_free_length(e, op) ||
+    return tn_has_fixed_made_up_size(e) ||
            ((round->guessed.count || e->has_guessed_rank) && status != TENON_UNSUPPORTED) ||
            (status == TENON_INVALID_ARGUMENT &&
             (round->sizes_misfit || round->stand_in_count || e->has_pinned_axis));
@@ -199,7 +184,7 @@ static void watch(tn_builder *b, tn_operation *op, void *closure)
                         "; a run fails only if it reaches this node, so feed inputs that skip it or fit it");
         tn_raise_error(b->arena, &error);
     }
-    if (!entry->refusal && status != TN_UNDECIDED && may_be_the_examples_fault(e, op, status)) {
+    if (!entry->refusal && status != TN_UNDECIDED && may_be_the_examples_fault(e, status)) {
         error.status = TN_UNDECIDED;
         tn_error_append(&error, "; that may be due to the inputs that were assumed, so give example inputs");
     }

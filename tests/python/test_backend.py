@@ -11,6 +11,9 @@ import tenon.backend
 from small_models import BIAS, WEIGHT, linear
 from standard_cases import EXCEPTIONS
 
+# The runner fails to compare a sequence that holds a scalar. test_operators_standard.py checks it.
+KNOWN = EXCEPTIONS | {"test_loop16_seq_none"}
+
 X = np.float32([[1, -2, 3]])
 
 
@@ -45,8 +48,8 @@ def real_device(device):
 def test_onnx_runner(real_device, sample, kind, count):
     names, failed = failures_in(kind, real_device, sample)
     assert len(names) == len(range(0, count, sample))
-    assert {name: why for name, why in failed.items() if name not in EXCEPTIONS} == {}
-    assert set(failed) == names & EXCEPTIONS
+    assert {name: why for name, why in failed.items() if name not in KNOWN} == {}
+    assert set(failed) == names & KNOWN
 
 
 @pytest.mark.extra

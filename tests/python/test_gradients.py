@@ -1,5 +1,6 @@
 """Every operator's gradients, against finite differences in float64."""
 
+import importlib
 import re
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
+import tenon
 from gradient_checks import (
     TRAINING,
     Slopes,
@@ -279,6 +281,9 @@ def test_second_derivatives(device, name):
     Slopes(derived, feed).check_tape(derived, feed, device)
 
 
+OTHER_FILES = "classical", "fused", "images", "ordering"
+
+
 def operators_in(text):
     return set(re.findall(r"`(\w+)`", text))
 
@@ -288,7 +293,10 @@ def listed_as(gradient):
 
 
 def test_every_operator_is_checked_or_listed_as_having_no_gradient():
-    supported = operators_in(PAGE.split("## Supported")[1].split("## ")[0])
-    checked = {node.op_type for node in NODES} | {"If", "Scan"}  # in test_gradients_graphs.py
-    checked |= {name for name in supported if "Sequence" in name}  # in test_operators_sequences.py
-    assert supported - checked == listed_as("None")
+    families = {op.name: op.family for op in tenon.operators() if not op.domain}
+    modules = [importlib.import_module(f"test_gradients_{name}") for name in OTHER_FILES]
+    nodes = NODES + [node for module in modules for node in module.NODES]
+    checked = {node.op_type for node in nodes if not node.attributes.get("domain")}
+    # Those only pass values on. See test_gradients_graphs.py and test_operators_sequences.py.
+    checked |= {name for name in families if families[name] in ("Control", "Sequences")}
+    assert set(families) - checked == listed_as("None")

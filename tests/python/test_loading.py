@@ -202,7 +202,7 @@ def test_names_an_unsupported_operator_or_opset():
         (None, {"x": X, "weight": WEIGHT}, ['"weight"']),
         (None, {"x": X.astype(np.float64)}, ['"x"', "float64", "float32"]),
         (None, {"x": X.astype(np.complex64)}, ['"x"', "complex64"]),
-        (None, {"x": np.array([["a"]])}, ['"x"', "<U1"]),
+        (None, {"x": np.array([["a"]])}, ['"x"', "is string"]),
         (None, {"x": X[0]}, ['"x"', "[3]"]),
         (None, {"x": np.zeros((1,) * 17, np.float32)}, ['"x"', "17 axes"]),
         (None, {"x": np.zeros((2, 5), np.float32)}, ['"x"', "5", "3"]),

@@ -157,8 +157,7 @@ typedef enum tenon_role {
     TENON_WEIGHT = 3 /* every initializer of the main graph */
 } tenon_role;
 
-/* What the file declares about a value. It lives as long as the model. Later versions may add fields at the
- * end. */
+/* What the file declares about a value. It lives as long as the model. */
 typedef struct tenon_value_info {
     const char *name;
     tenon_dtype dtype;            /* for a container, that of its tensors or its values */

@@ -28,6 +28,7 @@ typedef struct tn_example {
 /* What a round found out about a node. */
 typedef struct tn_finding {
     bool was_reached;
+    bool is_put_off;      /* its failure is one only of the runs that reach it */
     tenon_error *failure; /* or NULL. Its status may be TN_UNDECIDED */
     const tn_value *outputs;
 } tn_finding;

@@ -150,6 +150,15 @@ static tenon_status try_lowering(tn_explanation *e, tn_operation *op, tenon_erro
     return status;
 }
 
+static void put_off(tn_arena *arena, tn_finding *finding, tenon_error error)
+{
+    error.status = TN_UNDECIDED;
+    tn_error_append(&error,
+                    "; a run fails only if it reaches this node, so feed inputs that skip it or fit it");
+    finding->failure = TN_COPY(arena, &error, 1);
+    finding->is_put_off = true;
+}
+
 static void watch(tn_builder *b, tn_operation *op, void *closure)
 {
     tn_explanation *e = closure;
@@ -171,17 +180,18 @@ static void watch(tn_builder *b, tn_operation *op, void *closure)
         return;
     }
     tenon_status status = entry->refusal ? error.status : try_lowering(e, op, &error);
-    round->findings[entry->index] = (tn_finding){true, NULL, op->outputs};
+    /* A loop's body may be lowered again with other sizes, but a run's compiler stops at the first failure.
+     */
+    tn_finding *finding = &round->findings[entry->index];
+    *finding = (tn_finding){true, false, finding->is_put_off ? NULL : finding->failure, op->outputs};
     if (status == TENON_OK)
         return;
     if (status == TENON_OUT_OF_MEMORY || round->must_restart)
         tn_raise_error(b->arena, &error);
     /* A branch or a body that does not fit its sizes is an error only in a run that enters it. */
     if (status == TENON_INVALID_ARGUMENT && b->may_be_skipped) {
-        tenon_error *doubt = round->findings[entry->index].failure = TN_COPY(b->arena, &error, 1);
-        doubt->status = TN_UNDECIDED;
-        tn_error_append(doubt,
-                        "; a run fails only if it reaches this node, so feed inputs that skip it or fit it");
+        if (!finding->failure)
+            put_off(b->arena, finding, error);
         tn_raise_error(b->arena, &error);
     }
     if (!entry->refusal && status != TN_UNDECIDED && may_be_the_examples_fault(e, status)) {
@@ -189,7 +199,7 @@ static void watch(tn_builder *b, tn_operation *op, void *closure)
         tn_error_append(&error, "; that may be due to the inputs that were assumed, so give example inputs");
     }
     round->has_failed |= !entry->refusal;
-    round->findings[entry->index].failure = TN_COPY(b->arena, &error, 1);
+    finding->failure = finding->failure ? finding->failure : TN_COPY(b->arena, &error, 1);
     for (int i = 0; i < op->input_count; i++) {
         tn_value x = op->inputs[i] ? tn_codes_of(op->inputs[i]) : NULL;
         if (x && x->primitive != TN_BUNDLE && !x->region->parent && !tn_is_weight(x))

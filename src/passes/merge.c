@@ -282,6 +282,11 @@ static bool can_be_merged(const merger *m, const tn_step *step)
     return can;
 }
 
+static bool stores_anything(const tn_kernel *kernel)
+{
+    return kernel->instructions[kernel->instruction_count - 1].kind == TN_DO_STORE;
+}
+
 static void merge_upwards(merger *m, tn_steps *steps, int position)
 {
     const tn_step *later = steps->items[position];
@@ -295,7 +300,12 @@ static void merge_upwards(merger *m, tn_steps *steps, int position)
         if (both) {
             earlier->kernel = both;
             steps->items[position] = NULL;
-            merge_upwards(m, steps, i);
+            if (stores_anything(both)) {
+                merge_upwards(m, steps, i);
+            } else { /* as with the first value of something that a loop carries and nothing reads */
+                count_reads(m, both, -1);
+                steps->items[i] = NULL;
+            }
         }
         if (both || !tn_can_change_places(earlier, later->kernel))
             return;

@@ -196,6 +196,13 @@ def test_a_node_that_fails_in_the_runs_that_reach_it(node):
     assert "number of elements" in reshape.reason
 
 
+def test_a_failure_on_the_first_trip_of_a_loop_whose_values_grow():
+    report = explain("""g (float[2] x) => (y) <int64 n = {2}, int64[1] three = {3}> {
+        y = Loop(n, "", x) <body = b (int64 i, bool on, v) => (on, w) {
+            a = Reshape(v, three) w = Concat<axis = 0>(v, x) }> }""")
+    assert (report.verdict, by_type(report)["Reshape"].placement) == ("cannot_run", "refused")
+
+
 def test_an_optional_input_is_taken_as_present_unless_an_example_is_absent():
     text = "g (optional(float[2]) o) => (y) { y = OptionalGetElement(o) }"
     assert explain(text).verdict == "runs"

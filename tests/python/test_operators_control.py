@@ -106,6 +106,13 @@ def test_only_the_final_shape_is_read(device):
     check(model_of(SIGNATURE, grow + " s = Shape(grown) y = Expand(half, s)"), device, *trips(3))
 
 
+def test_a_carried_value_that_nothing_reads(device):
+    body = ON + "w = Neg(v) other = Abs(z)"
+    looped = loop(V | {"start": "float[5] idle"}, body, NEXT | {"unread": "float[5] other"}, "two")
+    model = model_of("(float[r, c] x, float[5] z) => (float[?, ?] y)", "start = Exp(z) " + looped)
+    check(model, device, {"x": normal(2, 3), "z": normal(5)})
+
+
 def test_nested_loops_that_grow(device):
     inner = loop(
         {"v": "float[?, ?] u"}, ON + "q = Concat<axis = 0>(u, x)", {"m": "float[?, ?] q"}, "i"

@@ -77,14 +77,18 @@ static void find_readers(const search *s, value *target)
     target->last_reader = report->node_count;
     for (size_t n = report->node_count; n-- > 0;) {
         size_t reader = outermost(report, n);
-        /* Containers are not followed, so whatever makes one may lead there. */
+        /* Containers are not followed, so whatever makes one may lead there, and what goes into one crosses
+         * every later cut. */
+        bool fills_container = false;
         for (size_t i = 0; reader < target->maker && i < report->nodes[reader]->output_count; i++)
-            leads[reader] |=
+            fills_container |=
                 *report->nodes[reader]->outputs[i]->type && !is_tensor(report->nodes[reader]->outputs[i]);
+        leads[reader] |= fills_container;
+        size_t needed_until = fills_container ? target->maker : reader;
         for (size_t i = 0; leads[reader] && i < report->nodes[n]->input_count; i++) {
             value *read = find_value(s, report->nodes[n]->inputs[i]);
-            if (read && read->last_reader < reader)
-                read->last_reader = reader;
+            if (read && read->last_reader < needed_until)
+                read->last_reader = needed_until;
             if (read)
                 leads[read->maker] = true;
         }

@@ -77,6 +77,14 @@ def test_bisect_blames_the_precision():
     assert "the cause is --precision bf16" in text
 
 
+def test_bisect_looks_back_through_a_sequence():
+    write("""g (float[64, 64] x) => (y) <int64 first = {0}> { d = MatMul(x, x)
+        s = SplitToSequence(d) t = SequenceErase(s, first) u = SequenceErase(t, first)
+        y = ConcatFromSequence<axis = 0>(u) }""")
+    arguments = "verify", "m.onnx", "--bisect", "--device", "cpu", "--precision", "bf16"
+    assert report(*arguments, status=1)["bisect"]["node"] == "d"
+
+
 def test_bisect_finds_the_first_nan_and_passes_over_a_harmless_infinity():
     write("""g (float[8] x) => (y) { zero = Sub(x, x) harmless = Log(zero) none = Exp(harmless)
         huge = Div(x, none) bad = Mul(huge, zero) later = Neg(bad) y = Add(later, x) }""")

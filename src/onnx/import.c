@@ -5,6 +5,11 @@
 /* Each derivative is a few times the size of the last. */
 #define MOST_NESTED_PARTS 6
 
+/* A loop whose values change their sizes lowers its body twice, so the work doubles with each one that is
+ * nested. Deep down, a subgraph therefore counts as this many nodes towards the limit. */
+#define USUAL_DEPTH 8
+#define DEEP_SUBGRAPH_COST 128
+
 /* The values that a graph has defined so far, by name. */
 typedef struct tn_scope {
     struct tn_scope *outer;
@@ -231,6 +236,7 @@ void tn_lower_subgraph(tn_builder *b, const tn_operation *op, const tn_onnx_grap
 {
     tn_scope *scope = open_scope(b, op->scope, graph, inputs);
     scope->outer = op->scope;
+    scope->job->nested_count += scope->depth > USUAL_DEPTH ? DEEP_SUBGRAPH_COST : 0;
     lower_graph(b, op, scope);
     for (int i = 0; i < graph->output_count; i++)
         outputs[i] = look_up_given(b, scope, graph->outputs[i].info.name);

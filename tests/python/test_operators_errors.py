@@ -20,7 +20,7 @@ REFUSED = [
     (Node("Elu", i64([1])), "must be a float type"),
     (Node("Gelu", X, approximate="fast"), 'must be "none" or "tanh"'),
     (Node("Clip", X, f32([1, 2])), "element"),
-    (Node("Cast", X, to=8), "string"),
+    (Node("Cast", X, to=14), "complex64"),
     (Node("Constant", value_int=1, value_float=1.0), "exactly one"),
     (Node("Dropout", X, f32(1.5), np.True_), "from 0 to 1"),
     (Node("Dropout", X, f32(np.nan), np.True_), "from 0 to 1"),

@@ -189,7 +189,12 @@ static void test_checks_tensors(void **state)
     message many_axes = nested(1, LITERAL("\1\1\1\1\1\1\1\1\1\1\1\1\1\1\1\1"));
     assert_refused(model_of(weight(vector("w", TENON_INT8, 0, many_axes))), TENON_UNSUPPORTED, "17 axes");
 
-    tenon_model *model = load(model_of(JOIN(weight(vector("words", (tenon_dtype)8, 1, text(6, "hello"))),
+    assert_refused(model_of(weight(vector("w", TENON_STRING, 1, nested(6, LITERAL("a\0b"))))),
+                   TENON_UNSUPPORTED, "zero byte");
+    assert_invalid(weight(vector("w", TENON_STRING, 2, text(6, "one"))), "holds 1 elements");
+
+    const tenon_dtype complex64 = (tenon_dtype)14;
+    tenon_model *model = load(model_of(JOIN(weight(vector("unused", complex64, 1, text(9, "12345678"))),
                                             weight(vector("empty", TENON_FLOAT32, 0, NOTHING)))));
     assert_null(model->graph.initializers[0].data);
     assert_non_null(model->graph.initializers[1].data);
@@ -219,9 +224,9 @@ static void test_makes_sparse_initializers_dense(void **state)
 static void test_checks_versions(void **state)
 {
     (void)state;
-    tenon_model_free(load(versioned_model(3, 7, NOTHING)));
+    tenon_model_free(load(versioned_model(3, 1, NOTHING)));
     tenon_model_free(load(versioned_model(13, 26, NOTHING)));
-    assert_refused(versioned_model(3, 6, NOTHING), TENON_UNSUPPORTED, "version_converter");
+    assert_refused(versioned_model(3, 0, NOTHING), TENON_UNSUPPORTED, "version_converter");
     assert_refused(versioned_model(13, 27, NOTHING), TENON_UNSUPPORTED, "opset 27");
     assert_invalid(node("Op", "", "y", text(7, "com.example")),
                    "\"com.example\", which the model does not import");

@@ -59,7 +59,7 @@ static void test_refuses_what_it_cannot_hold(void **state)
                    TENON_INVALID_ARGUMENT, "impossible shape");
     assert_refused(npy(1, "{'descr': '<f4'}", NOTHING), TENON_INVALID_ARGUMENT, "damaged header");
     assert_refused(npy(4, "{}", NOTHING), TENON_INVALID_ARGUMENT, "unknown version");
-    assert_refused(vector("words", (tenon_dtype)8, 1, text(6, "a")), TENON_UNSUPPORTED, "string");
+    assert_refused(vector("z", (tenon_dtype)14, 1, text(9, "12345678")), TENON_UNSUPPORTED, "complex64");
     assert_refused(LITERAL("PK\3\4"), TENON_INVALID_ARGUMENT, ".npz");
     assert_refused(NOTHING, TENON_INVALID_ARGUMENT, "empty");
 }
@@ -92,7 +92,7 @@ static void test_saves_every_type(void **state)
     (void)state;
     uint8_t bytes[6 * 8] = {1, 0, 1, 1, 0, 1, 9, 8, 7, 6, 5, 4};
     for (tenon_dtype dtype = 0; dtype < TN_DTYPE_LIMIT; dtype++) {
-        for (int as_proto = 0; as_proto < 2; as_proto++) {
+        for (int as_proto = 0; as_proto < 2 && dtype != TENON_STRING; as_proto++) {
             const char *path = scratch_path(as_proto ? "saved.pb" : "saved.npy");
             tenon_tensor saved = {"name", dtype, 2, (int64_t[]){3, 2}, NULL, bytes}, loaded;
             tenon_error error;

@@ -11,7 +11,7 @@ from tests import zoo
 SCRIPT = [sys.executable, zoo.ROOT / "bench" / "compare.py", "--exporter=dynamo"]
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_prints_a_row_for_each_workload():
     command = [*SCRIPT, "--turns=1", f"--models={zoo.generate()}"]
     lines = subprocess.check_output(command, text=True).splitlines()

@@ -173,12 +173,8 @@ static void lower_conv_transpose(tn_builder *b, const tn_operation *op)
 
 static tn_shape unpooled_shape(tn_builder *b, const tn_operation *op, tn_value x)
 {
-    int64_t stated[TN_MAX_WINDOW_RANK];
     tn_size kernel[TN_MAX_WINDOW_RANK] = {0};
-    tn_required_attribute(b, op, "kernel_shape", TN_ATTRIBUTE_INTS);
-    tn_read_spatial_list(b, op, "kernel_shape", x->rank - 2, 1, stated);
-    for (int i = 0; i < x->rank - 2; i++)
-        kernel[i] = tn_size_constant(b->sizes, stated[i]);
+    tn_read_kernel_shape(b, op, x->rank - 2, kernel);
     tn_geometry g = tn_read_kernel(b, op, x->rank - 2, kernel);
     tn_size_operand given = tn_read_sizes(b, op, "output_shape", 2, 0);
     if (given.given)

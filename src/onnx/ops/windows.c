@@ -114,6 +114,15 @@ tn_value tn_filter_input(tn_builder *b, const tn_operation *op, int rank)
     return filter;
 }
 
+void tn_read_kernel_shape(tn_builder *b, const tn_operation *op, int rank, tn_size *kernel)
+{
+    int64_t stated[TN_MAX_WINDOW_RANK];
+    tn_required_attribute(b, op, "kernel_shape", TN_ATTRIBUTE_INTS);
+    tn_read_spatial_list(b, op, "kernel_shape", rank, 1, stated);
+    for (int i = 0; i < rank; i++)
+        kernel[i] = tn_size_constant(b->sizes, stated[i]);
+}
+
 int64_t tn_group_count(tn_builder *b, const tn_operation *op, const char *name)
 {
     return tn_checked_range(b, tn_attribute_int(b, op, name, 1), 1, INT32_MAX, name);
@@ -138,12 +147,8 @@ static void lower_conv(tn_builder *b, const tn_operation *op)
 
 static tn_geometry pool_geometry(tn_builder *b, const tn_operation *op, tn_value x)
 {
-    int64_t stated[TN_MAX_WINDOW_RANK];
     tn_size kernel[TN_MAX_WINDOW_RANK] = {0};
-    tn_required_attribute(b, op, "kernel_shape", TN_ATTRIBUTE_INTS);
-    tn_read_spatial_list(b, op, "kernel_shape", x->rank - 2, 1, stated);
-    for (int i = 0; i < x->rank - 2; i++)
-        kernel[i] = tn_size_constant(b->sizes, stated[i]);
+    tn_read_kernel_shape(b, op, x->rank - 2, kernel);
     return tn_read_geometry(b, op, x->rank - 2, x->dims + 2, kernel, tn_attribute_int(b, op, "ceil_mode", 0));
 }
 

@@ -27,6 +27,9 @@ tn_value tn_filter_input(tn_builder *b, const tn_operation *op, int rank);
 void tn_read_spatial_list(tn_builder *b, const tn_operation *op, const char *name, int count, int64_t least,
                           int64_t *values);
 
+/* Reads `kernel_shape`, for operators that have no filter to take it from. */
+void tn_read_kernel_shape(tn_builder *b, const tn_operation *op, int rank, tn_size *kernel);
+
 int64_t tn_group_count(tn_builder *b, const tn_operation *op, const char *name);
 
 /* What the attributes alone say, which leaves out `out` and the padding of `auto_pad`; and all of it, for

@@ -35,7 +35,7 @@ uint32_t tn_read_character(const char **at, const char *end)
     return character;
 }
 
-static char *write_character(char *at, uint32_t character)
+char *tn_write_character(char *at, uint32_t character)
 {
     static const uint8_t first_bits[] = {0, 0, 0xc0, 0xe0, 0xf0};
     int length = encoded_length(character);
@@ -90,7 +90,7 @@ const char *tn_string_in_case(tn_arena *arena, const char *string, tn_case wante
         if (character == TN_BAD_CHARACTER)
             *next++ = rest.start[-1];
         else
-            next = write_character(next, tn_character_in_case(arena, character, wanted));
+            next = tn_write_character(next, tn_character_in_case(arena, character, wanted));
     }
     return changed;
 }

@@ -19,6 +19,9 @@ tn_span tn_whole_span(const char *string);
 /* Reads the character at `*at`, which must be before `end`, and moves past it. */
 uint32_t tn_read_character(const char **at, const char *end);
 
+/* Writes one to four bytes, and returns where they end. */
+char *tn_write_character(char *at, uint32_t character);
+
 int64_t tn_count_characters(tn_span text);
 
 typedef enum tn_case { TN_LOWER_CASE, TN_UPPER_CASE } tn_case;

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 
 #include "base/integer.h"
+#include "base/utf8.h"
 
 #define MAGIC "\x93NUMPY"
 #define MAGIC_BYTES 6
@@ -140,15 +141,6 @@ bool tn_is_npy(tn_file file)
     return file.size >= MAGIC_BYTES && memcmp(file.bytes, MAGIC, MAGIC_BYTES) == 0;
 }
 
-static char *put_character(char *next, uint32_t code)
-{
-    int following = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-    *next++ = (char)(following ? (0xff80u >> following | code >> 6 * following) & 0xff : code);
-    while (following--)
-        *next++ = (char)(0x80 | (code >> 6 * following & 0x3f));
-    return next;
-}
-
 /* Each string is padded with zeros to one width, as bytes or as UTF-32. */
 static void read_strings(const parser *text, const uint8_t *from, bool big_endian, tenon_tensor *tensor)
 {
@@ -163,7 +155,7 @@ static void read_strings(const parser *text, const uint8_t *from, bool big_endia
             if (text->character_bytes == 1)
                 *next++ = (char)code;
             else
-                next = put_character(next, big_endian ? __builtin_bswap32(code) : code);
+                next = tn_write_character(next, big_endian ? __builtin_bswap32(code) : code);
         }
     }
     stored.data = (void *)strings;

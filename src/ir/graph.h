@@ -157,6 +157,10 @@ typedef union tn_attributes {
     struct {
         int64_t groups;
         int32_t strides[TN_MAX_RANK / 2], dilations[TN_MAX_RANK / 2];
+
+        /* Set by the layout pass, for every convolution that a device keeps: the input is then [n, in..., c],
+         * the filter [out, kernel..., c / groups], and the result [n, out..., filters]. */
+        bool channels_last;
     } convolution;
     struct {
         double scale;

@@ -101,7 +101,10 @@ static void print_details(tn_text *text, tn_sizes *sizes, tn_value node)
         tn_print(text, " by %s", tn_functions[a->reduce.function].name);
         print_axes(text, a->reduce.axes);
         break;
-    case TN_CONVOLUTION: tn_print(text, " groups %" PRId64 " padding", a->convolution.groups); break;
+    case TN_CONVOLUTION:
+        tn_print(text, "%s groups %" PRId64 " padding", a->convolution.channels_last ? " channels last" : "",
+                 a->convolution.groups);
+        break;
     case TN_SCAN:
     case TN_SCATTER: tn_print(text, " by %s", tn_functions[a->function].name); break;
     case TN_SORT: tn_print(text, a->descending ? " descending" : " ascending"); break;

@@ -122,6 +122,8 @@ typedef struct tn_target {
     /* Whether a float32 matmul can read 16-bit operands, so that casts of weights need no copy. */
     bool widens_operands;
 
+    bool convolves_channels_last;
+
     /* Whether fewer, wider matmuls repay joining their weights. */
     bool merges_siblings;
 

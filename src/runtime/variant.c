@@ -240,6 +240,7 @@ static const tn_graph *decompose(const compilation *c, bool simplify)
 {
     const tn_target *target = c->program->device->target;
     const tn_graph *graph = tn_decompose(c->variant->graph, target, simplify);
+    graph = target->convolves_channels_last ? tn_put_channels_last(graph) : graph;
     return simplify ? tn_precompute_weights(graph, target) : graph;
 }
 

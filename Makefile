@@ -6,6 +6,7 @@
 #   make quick      the tests that are not marked slow
 #   make extra      the tests that `make test` leaves out: published models, other libraries' exports, benchmark scripts
 #   make sanitize   the quick tests again, under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make arm        cross-build for AArch64, and run the C tests and the tiny models under QEMU
 #   make lint       clang-format, clang-tidy, ruff and mypy
 #   make bench      time Tenon beside ONNX Runtime
 #   make docs       write docs/operator-list.md from the lowering table
@@ -24,7 +25,7 @@ export PYTHONPATH := $(CURDIR)/build/test/python
 export TENON_COMMAND := $(CURDIR)/build/test/tenon
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo train test quick extra sanitize lint bench docs models test-build sanitize-build clean
+.PHONY: demo train test quick extra sanitize arm lint bench docs models test-build sanitize-build clean
 
 demo:
 	cmake -S . -B $(RELEASE)
@@ -53,6 +54,18 @@ sanitize: test-build sanitize-build models
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONPATH=$(CURDIR)/build/sanitize/python \
 	$(PYTEST) tests/python --capture=sys -m "not slow and not extra" --ignore-glob "tests/python/test_command*.py" $(ARGS)
+
+# The tests of the CPU's routines try each instruction set themselves, and the rest are told which to use.
+ARM_CTEST := cd build/arm && ctest --parallel $(JOBS) --output-on-failure --no-tests=error
+arm: build/cmocka-arm64/ready models
+	cmake -S . -B build/arm -G Ninja -DCMAKE_MAKE_PROGRAM=$(TOOLS)/ninja --log-level=WARNING -DTENON_TESTS=ON \
+	    -DCMAKE_TOOLCHAIN_FILE=cmake/aarch64.cmake -DCMAKE_FIND_ROOT_PATH=$(CURDIR)/build/cmocka-arm64 $(CMAKE_OPTIONS)
+	$(TOOLS)/ninja -C build/arm -j $(JOBS) --quiet
+	export TENON_ISA=neon && $(ARM_CTEST) --exclude-regex cuda
+	export TENON_ISA=portable && $(ARM_CTEST) --exclude-regex 'cuda|test_cpu'
+	for isa in neon portable; do for model in build/models/tiny/*/; do echo "verify $$model with $$isa"; \
+	    TENON_ISA=$$isa qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/tenon verify $$model > build/arm/verify.txt || \
+	    { cat build/arm/verify.txt; exit 1; }; done; done
 
 # clang-tidy reads the build's compile commands and its generated files. It gets one file a process,
 # since version 14 loses track of va_start in any file but the first.
@@ -93,4 +106,8 @@ build/venv/ready: pyproject.toml
 
 build/cmocka/ready:
 	tests/c/get_cmocka.sh $(@D)
+	touch $@
+
+build/cmocka-arm64/ready:
+	tests/c/get_cmocka.sh $(@D) arm64
 	touch $@

@@ -16,6 +16,8 @@
 
 extern const tn_vector_math tn_vector_math_portable, tn_vector_math_avx2, tn_vector_math_avx512;
 extern const tn_heavy_routines tn_heavy_routines_portable, tn_heavy_routines_avx2, tn_heavy_routines_avx512;
+extern const tn_vector_math tn_vector_math_neon;
+extern const tn_heavy_routines tn_heavy_routines_neon;
 
 typedef struct instruction_set {
     const char *name;
@@ -32,6 +34,8 @@ static inline const instruction_set *instruction_sets(void)
         sets[1] = (instruction_set){"avx2", &tn_vector_math_avx2, &tn_heavy_routines_avx2};
     if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw"))
         sets[2] = (instruction_set){"avx512", &tn_vector_math_avx512, &tn_heavy_routines_avx512};
+#elif defined(__AARCH64EL__)
+    sets[1] = (instruction_set){"neon", &tn_vector_math_neon, &tn_heavy_routines_neon};
 #endif
     return sets;
 }

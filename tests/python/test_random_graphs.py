@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 import tenon
+from instruction_sets import available
 from random_arithmetic import ARITHMETIC_OPERATORS, long_chain
 from random_graphs import Graph, is_float
 from random_movement import MOVEMENT, hide_size, if_, new_input, non_zero
@@ -83,16 +84,7 @@ def describe(case):
 
 @pytest.fixture(scope="module")
 def instruction_sets():
-    model, usable = generate(0).model, []
-    for name in ("portable", "avx2", "avx512"):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("TENON_ISA", name)
-            try:
-                tenon.InferenceSession(model, device="cpu")
-                usable.append(name)
-            except tenon.Error:
-                assert usable, "the portable code runs everywhere"
-    return usable
+    return available()[::-1]
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))

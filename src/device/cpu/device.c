@@ -12,6 +12,8 @@ typedef struct instruction_set {
 
 extern const tn_block_routines tn_block_routines_portable, tn_block_routines_avx2, tn_block_routines_avx512;
 extern const tn_heavy_routines tn_heavy_routines_portable, tn_heavy_routines_avx2, tn_heavy_routines_avx512;
+extern const tn_block_routines tn_block_routines_neon;
+extern const tn_heavy_routines tn_heavy_routines_neon;
 
 static tenon_status choose_instruction_set(const char *name, instruction_set *out_set, tenon_error *error)
 {
@@ -24,6 +26,8 @@ static tenon_status choose_instruction_set(const char *name, instruction_set *ou
 #ifdef __x86_64__
         {"avx512", avx512, &tn_block_routines_avx512, &tn_heavy_routines_avx512},
         {"avx2", avx2, &tn_block_routines_avx2, &tn_heavy_routines_avx2},
+#elif defined(__AARCH64EL__)
+        {"neon", true, &tn_block_routines_neon, &tn_heavy_routines_neon},
 #endif
         {"portable", true, &tn_block_routines_portable, &tn_heavy_routines_portable}};
     for (int i = 0; i < TN_COUNT_OF(sets); i++) {

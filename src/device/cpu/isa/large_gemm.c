@@ -145,18 +145,20 @@ static void pack_pass(float *panels, int64_t panel_stride, tn_matrix b, int64_t 
 /* Each strip becomes [step, TILE_ROWS]. Vectors overlap, both as they are read and as they are written. */
 static void pack_strips(float *strips, int64_t strip_stride, tn_matrix from, int64_t rows, int64_t depth)
 {
-    _Static_assert(TILE_ROWS <= LANES, "one vector holds a step of a strip");
     for (int64_t i = 0; i < depth; i++, strips += TILE_ROWS) {
         const char *column = from.data + i * from.column_stride * FLOAT_BYTES;
-        if (rows >= GROUP_ROWS - TILE_ROWS + LANES) {
-            UNROLLED_FOR (int strip = 0; strip < GROUP_ROWS / TILE_ROWS; strip++)
-                vector_store(strips + strip * strip_stride,
-                             vector_load(column + strip * TILE_ROWS * FLOAT_BYTES));
-            continue;
+        UNROLLED_FOR (int first = 0; first < TILE_ROWS; first += LANES) {
+            if (rows >= GROUP_ROWS - TILE_ROWS + first + LANES) {
+                UNROLLED_FOR (int strip = 0; strip < GROUP_ROWS / TILE_ROWS; strip++)
+                    vector_store(strips + strip * strip_stride + first,
+                                 vector_load(column + (strip * TILE_ROWS + first) * FLOAT_BYTES));
+                continue;
+            }
+            int64_t width = tn_min(TILE_ROWS - first, LANES);
+            for (int64_t row = first; row < tn_min(rows, GROUP_ROWS); row += TILE_ROWS)
+                vector_store(strips + row / TILE_ROWS * strip_stride + first,
+                             vector_load_first(column + row * FLOAT_BYTES, tn_min(rows - row, width)));
         }
-        for (int64_t row = 0; row < tn_min(rows, GROUP_ROWS); row += TILE_ROWS)
-            vector_store(strips + row / TILE_ROWS * strip_stride,
-                         vector_load_first(column + row * FLOAT_BYTES, tn_min(rows - row, TILE_ROWS)));
     }
 }
 

@@ -1,5 +1,5 @@
 /* Every file in this folder is compiled once per instruction set, with TN_ISA set to its name, and with
- * TN_ISA_AVX512, TN_ISA_AVX2 or TN_ISA_PORTABLE defined. Names with linkage carry the set as a suffix. */
+ * that name defined in capitals, as in TN_ISA_NEON. Names with linkage carry the set as a suffix. */
 #ifndef TN_DEVICE_CPU_ISA_NAME_H
 #define TN_DEVICE_CPU_ISA_NAME_H
 

@@ -21,6 +21,8 @@
 #include "device/cpu/isa/vector_avx512.h"
 #elif defined(TN_ISA_AVX2)
 #include "device/cpu/isa/vector_avx2.h"
+#elif defined(TN_ISA_NEON)
+#include "device/cpu/isa/vector_neon.h"
 #else
 #include "device/cpu/isa/vector_portable.h"
 #endif

@@ -37,7 +37,7 @@ if(TENON_SANITIZE)
 endif()
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
-list(FILTER library_sources EXCLUDE REGEX "/src/(cli|device/cpu/isa)/[^/]*$")
+list(FILTER library_sources EXCLUDE REGEX "/src/(cli|ort|device/cpu/isa)/[^/]*$")
 add_library(tenon_objects OBJECT ${library_sources})
 # Only the instruction-set code below gains from -O3.
 target_compile_options(tenon_objects PRIVATE $<$<CONFIG:Release>:-O2>)
@@ -55,6 +55,7 @@ foreach(library tenon tenon_static)
 endforeach()
 
 include(cmake/clients.cmake)
+include(cmake/provider.cmake)
 
 if(TENON_TESTS)
   enable_testing()

@@ -94,6 +94,7 @@ sanitize-build: FLAVOUR := -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-O1 -DTENON_
 test-build sanitize-build: %-build: build/venv/ready build/cmocka/ready
 	cmake -S . -B build/$* -G Ninja -DCMAKE_MAKE_PROGRAM=$(TOOLS)/ninja --log-level=WARNING \
 	    -DTENON_TESTS=ON -DCMAKE_PREFIX_PATH=$(CURDIR)/build/cmocka/usr \
+	    -DTENON_DOWNLOAD_ONNXRUNTIME=ON -DTENON_DOWNLOADS=$(CURDIR)/build \
 	    -DTENON_PYTHON=ON -DPython_EXECUTABLE=$(TOOLS)/python $(FLAVOUR) $(CMAKE_OPTIONS)
 	$(TOOLS)/ninja -C build/$* -j $(JOBS) --quiet
 

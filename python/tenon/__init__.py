@@ -78,7 +78,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # These import PyTorch and onnx, which take long and which most callers do not have.
-    if name in ("torch", "backend"):
+    # These need PyTorch, onnx or ONNX Runtime, which take long to import and which few callers have.
+    if name in ("torch", "backend", "ort"):
         return importlib.import_module(f"tenon.{name}")
     raise AttributeError(f"module 'tenon' has no attribute {name!r}")

@@ -5,10 +5,6 @@
 #include "onnx/fields.h"
 #include "onnx/reader.h"
 
-/* 26 is the newest of onnx 1.21. */
-#define OLDEST_OPSET 1
-#define NEWEST_OPSET 26
-
 typedef struct loading {
     tenon_model *model;
     tn_reader reader;
@@ -30,11 +26,11 @@ static int check_opset(tn_reader *reader)
         tn_raise(reader->arena, TENON_INVALID_MODEL,
                  "the model imports no opset, so the file may be cut off; download or export it again");
     const int *opset = tn_map_get_name(&reader->opsets, "");
-    if (opset && (*opset < OLDEST_OPSET || *opset > NEWEST_OPSET))
+    if (opset && (*opset < TN_OLDEST_OPSET || *opset > TN_NEWEST_OPSET))
         tn_raise(reader->arena, TENON_UNSUPPORTED,
                  "the model uses opset %d, and Tenon runs opsets %d to %d; export it for one of those, or "
                  "convert it with onnx.version_converter.convert_version(model, %d)",
-                 *opset, OLDEST_OPSET, NEWEST_OPSET, *opset < OLDEST_OPSET ? 17 : NEWEST_OPSET);
+                 *opset, TN_OLDEST_OPSET, TN_NEWEST_OPSET, *opset < TN_OLDEST_OPSET ? 17 : TN_NEWEST_OPSET);
     return opset ? *opset : 0;
 }
 

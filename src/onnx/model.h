@@ -12,6 +12,10 @@
 #include "base/file.h"
 #include "base/map.h"
 
+/* 26 is the newest of onnx 1.21. */
+#define TN_OLDEST_OPSET 1
+#define TN_NEWEST_OPSET 26
+
 typedef struct tn_onnx_graph tn_onnx_graph;
 typedef struct tn_onnx_function tn_onnx_function;
 
@@ -82,6 +86,9 @@ typedef struct tn_onnx_value {
     const char *strange_kind;          /* as in "sparse tensor", if it is of a kind that Tenon lacks */
     int item_rank;                     /* of a sequence's tensors, or -1 */
 
+    /* For an input with no declared shape: one that runs will probably give it, or NULL. It binds nobody. */
+    const tenon_value_info *likely;
+
     /* A value that has parts is its own first, and its others are hidden ones at the end of the list. */
     tn_interface_part part;
     int partner; /* the index of its first hidden part; or, for one of those, of the value itself */
@@ -102,7 +109,10 @@ struct tn_onnx_graph {
     const tn_onnx_value *outputs;
     const tn_onnx_tensor *initializers;
     const tn_onnx_node *nodes;
-    tn_file source; /* its own bytes, for tn_read_hints() */
+
+    /* For tn_read_hints(): its own bytes; or the hints themselves, if it was not read from a file. */
+    tn_file source;
+    const tn_map *hints;
 };
 
 /* A function that the model defines. Its body's inputs and outputs have only names, and it captures nothing.

@@ -114,6 +114,10 @@ static void read_hint(void *argument)
 
 void tn_read_hints(tn_arena *arena, const tn_onnx_graph *graph, tn_map *hints)
 {
+    if (graph->hints) {
+        *hints = *graph->hints;
+        return;
+    }
     tn_wire_source source = {arena, graph->source.bytes, graph->source.size};
     hint_reading job = {arena, .hints = hints};
     tenon_error error;

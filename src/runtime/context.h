@@ -51,11 +51,20 @@ typedef struct tn_state {
     int64_t next_length;
 } tn_state;
 
+/* For a caller whose memory for an output can be had only once its shape is known. `supply` is asked for each
+ * output that has none, but for strings. If it gives NULL, Tenon allocates the output after all. */
+typedef struct tn_output_supplier {
+    tenon_status (*supply)(void *closure, int index, const tenon_tensor *like, void **out_memory,
+                           tenon_error *error);
+    void *closure;
+} tn_output_supplier;
+
 struct tenon_context {
     tenon_program *program;
     tn_device *device;
     tn_stream *stream;
     void *foreign_stream;
+    tn_output_supplier output_supplier;
     const char *warning;
     tn_state *states; /* as the program lists them */
     uint64_t seed;    /* of the next run's random numbers */

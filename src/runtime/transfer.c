@@ -140,6 +140,11 @@ tenon_status tn_place_output(tenon_context *context, int index, tn_value value, 
     if (dtype == TENON_STRING && wanted->data)
         return tn_error(error, TENON_INVALID_ARGUMENT,
                         "output \"%.200s\" holds strings; let Tenon allocate it", wanted->name);
+    const tn_output_supplier *supplier = &context->output_supplier;
+    if (supplier->supply && pending->wanted && !wanted->data && dtype != TENON_STRING) {
+        TN_CHECK(supplier->supply(supplier->closure, index, &pending->made, &pending->made.data, error));
+        *pending->wanted = pending->made;
+    }
     if (wanted->data)
         TN_CHECK(check_supplied_output(wanted, &pending->made, error));
     if (!wanted->data || !is_usable_in_place(device, wanted) || spoils_an_input(context, index, wanted)) {

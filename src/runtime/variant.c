@@ -38,11 +38,18 @@ static tn_size size_of_axis(compilation *c, tn_map *named_sizes, int index, int 
         return tn_size_constant(sizes, example);
 
     c->builder->mismatch_status = TENON_INVALID_ARGUMENT;
+    const tenon_value_info *likely = c->program->model->graph.inputs[index].likely;
+    if (likely && likely->rank == c->request->inputs[index]->rank)
+        declared = likely;
     const char *name = declared->rank >= 0 ? declared->dim_names[axis] : "";
     tn_size namesake = tn_map_get_name(named_sizes, name);
     if (!*name || namesake)
         name = tn_format(c->arena, "%s[%d]", declared->name, axis);
     tn_size size = tn_size_of_input_axis(sizes, name, example, &c->variant->inputs[index].symbols[axis]);
+    if (declared == likely && likely->shape[axis] == example) {
+        tn_size_ask_equal(sizes, size, tn_size_constant(sizes, example));
+        return tn_size_constant(sizes, example);
+    }
     if (!namesake)
         tn_map_put_name(c->arena, named_sizes, name, size);
     else if (namesake->example == example)

@@ -40,7 +40,8 @@ typedef enum tenon_status {
     TENON_OUT_OF_MEMORY = 4,
     TENON_FILE_ERROR = 5,
     TENON_DEVICE_ERROR = 6, /* the device is missing, or its driver failed */
-    TENON_INTERNAL_ERROR = 7
+    TENON_INTERNAL_ERROR = 7,
+    TENON_CANCELLED = 8 /* see tenon_set_cancel_check() */
 } tenon_status;
 
 /* The constant's name in lower case and without its prefix, as in "invalid_model". */
@@ -50,6 +51,12 @@ typedef struct tenon_error {
     tenon_status status;
     char message[1020]; /* names the node or input, the cause and the remedy; ends in a zero byte */
 } tenon_error;
+
+/* Has this thread's later calls that compile, run, train or explain ask `is_cancelled` whether to stop; NULL
+ * ends that. It is asked on this thread, before each kernel and all through a compilation, so it must be
+ * quick. Once it gives anything but 0, the call fails with TENON_CANCELLED, which like any failure changes no
+ * state and no weight. A kernel or an optimizer's update that has begun is finished first. */
+TENON_API void tenon_set_cancel_check(int (*is_cancelled)(void *closure), void *closure);
 
 /* ---- Options ---- */
 
@@ -239,6 +246,8 @@ typedef struct tenon_program tenon_program;
  *                  next run as the input INPUT, unless the run feeds that input, as the first one must. It
  *                  changes only in runs that succeed. One that extends its input, as a KV cache does, grows
  *                  in place. Give this option once for each pair.
+ *   "memory_limit" The most that one run's tensors may take, in bytes or as in "512MB" or "2GB": its
+ * workspace, outputs and state, but not the weights. A run that needs more gets TENON_OUT_OF_MEMORY.
  *   "disable"      A comma-separated list of what to turn off, to find a fault: the passes "simplify",
  *                  "recognise" and "fuse", and CUDA "graphs". */
 TENON_API tenon_status tenon_compile(tenon_model *model, tenon_device *device, const tenon_option *options,
@@ -248,6 +257,11 @@ TENON_API void tenon_program_free(tenon_program *program);
 
 /* How many plans the program has compiled so far, each for a family of input sizes. */
 TENON_API size_t tenon_program_variant_count(tenon_program *program);
+
+/* Frees what the program and its device keep only to be quick: plans, which later runs compile again, spare
+ * memory and GPU kernels; and packed or uploaded weights too, unless a run is in progress. Such runs go on
+ * unharmed. A context's workspace and CUDA graphs last until it is freed. */
+TENON_API void tenon_program_trim(tenon_program *program);
 
 /* Shows what the compiler makes of the model for the inputs of a context's first run. `stage` is "lower",
  * "simplify", "recognise", "arrange" or "decompose" for the graph after that pass, "plan" for the steps and

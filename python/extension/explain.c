@@ -14,10 +14,11 @@ static PyObject *explain_call(tenon_model *model, const char *device, const teno
 {
     tenon_report *report;
     tenon_error error;
-    PyThreadState *thread = PyEval_SaveThread();
+    ext_pause pause = {0};
+    ext_pause_python(&pause);
     tenon_status status =
         tenon_explain(model, device, options, job->inputs, job->input_count, &report, &error);
-    PyEval_RestoreThread(thread);
+    ext_resume_python(&pause);
     PyObject *capsule =
         status == TENON_OK ? PyCapsule_New(report, REPORT_CAPSULE, free_report) : ext_raise_error(&error);
     if (!capsule)

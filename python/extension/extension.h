@@ -42,6 +42,26 @@ PyObject *ext_import(const char *module_name, const char *name);
 tenon_model *ext_model(PyObject *capsule);
 tenon_device *ext_device(PyObject *capsule);
 
+/* ---- pause.c ---- */
+
+/* One call that is made without the GIL. The caller sets the first two fields, and zeroes the rest. */
+typedef struct ext_pause {
+    const char *stop; /* NULL, or a byte that any thread may set to cancel the call */
+
+    /* A handler of the user's might use the very object that is busy, so it waits until the call is over. */
+    bool puts_off_handlers;
+
+    PyThreadState *thread;
+    int64_t next_look;
+    bool has_raised;
+} ext_pause;
+
+bool ext_set_up_pauses(void);
+
+/* If a signal cancels the call between these, its exception is set, and ext_raise_error() keeps it. */
+void ext_pause_python(ext_pause *pause);
+void ext_resume_python(ext_pause *pause);
+
 /* ---- program.c ---- */
 
 typedef struct ext_worker {
@@ -68,6 +88,7 @@ bool ext_report(const ext_worker *worker, tenon_status status, const tenon_error
 
 PyObject *ext_compile(PyObject *module, PyObject *arguments);
 PyObject *ext_variant_count(PyObject *module, PyObject *capsule);
+PyObject *ext_trim(PyObject *module, PyObject *arguments);
 PyObject *ext_run(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 PyObject *ext_inspect(PyObject *module, PyObject *arguments);
 

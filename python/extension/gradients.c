@@ -69,10 +69,11 @@ static bool run_forward(tape *self, PyObject *of, PyObject *by)
     const char **inputs = names + PyTuple_Size(of) + 1;
     ext_call *job = &self->forward;
     tenon_error error;
-    PyThreadState *thread = PyEval_SaveThread();
+    ext_pause pause = {0};
+    ext_pause_python(&pause);
     tenon_status status = tenon_forward(self->worker->context, job->inputs, job->input_count, job->outputs,
                                         job->output_count, names, inputs, &error);
-    PyEval_RestoreThread(thread);
+    ext_resume_python(&pause);
     PyMem_Free(names);
     return ext_report(self->worker, status, &error);
 }
@@ -108,10 +109,11 @@ static bool run_backward(tape *self, ext_call *job, void *stream)
     tenon_error error;
     tenon_context_set_stream(self->worker->context, stream);
     self->is_busy = true;
-    PyThreadState *thread = PyEval_SaveThread();
+    ext_pause pause = {0};
+    ext_pause_python(&pause);
     tenon_status status = tenon_backward(self->worker->context, job->inputs, job->input_count, job->outputs,
                                          job->output_count, &error);
-    PyEval_RestoreThread(thread);
+    ext_resume_python(&pause);
     self->is_busy = false;
     return ext_report(self->worker, status, &error);
 }

@@ -25,7 +25,7 @@ void *ext_raise(tenon_status status, const char *format, ...)
 
 void *ext_raise_error(const tenon_error *error)
 {
-    return ext_raise(error->status, "%s", error->message);
+    return PyErr_Occurred() ? NULL : ext_raise(error->status, "%s", error->message);
 }
 
 PyObject *ext_text(const char *text)
@@ -211,6 +211,7 @@ static PyMethodDef functions[] = {
     {"device_name", device_name, METH_O, NULL},
     {"compile", ext_compile, METH_VARARGS, NULL},
     {"variant_count", ext_variant_count, METH_O, NULL},
+    {"trim", ext_trim, METH_VARARGS, NULL},
     {"run", (PyCFunction)(void (*)(void))ext_run, METH_FASTCALL, NULL},
     {"strings", ext_strings, METH_VARARGS, NULL},
     {"container", ext_container, METH_VARARGS, NULL},
@@ -237,7 +238,9 @@ PyMODINIT_FUNC PyInit__core(void);
 PyMODINIT_FUNC PyInit__core(void)
 {
     error_class_for_status = ext_import("tenon._errors", "for_status");
-    PyObject *module = error_class_for_status && ext_set_up_arrays() ? PyModule_Create(&definition) : NULL;
+    PyObject *module = error_class_for_status && ext_set_up_arrays() && ext_set_up_pauses()
+                           ? PyModule_Create(&definition)
+                           : NULL;
     if (module && (PyModule_AddFunctions(module, ext_trainer_functions) != 0 ||
                    PyModule_AddFunctions(module, ext_explain_functions) != 0 ||
                    PyModule_AddStringConstant(module, "VERSION", tenon_version()) != 0 ||

@@ -13,15 +13,20 @@ ext_session *ext_open_session(PyObject *capsule)
     return PyCapsule_GetPointer(capsule, PROGRAM_CAPSULE);
 }
 
-static void free_session(PyObject *capsule)
+static void free_idle_workers(ext_session *self)
 {
-    ext_session *self = ext_open_session(capsule);
     while (self->idle) {
         ext_worker *next = self->idle->next;
         tenon_context_free(self->idle->context);
         PyMem_Free(self->idle);
         self->idle = next;
     }
+}
+
+static void free_session(PyObject *capsule)
+{
+    ext_session *self = ext_open_session(capsule);
+    free_idle_workers(self);
     tenon_program_free(self->program);
     PyMem_Free(self);
 }
@@ -73,13 +78,23 @@ PyObject *ext_compile(PyObject *Py_UNUSED(module), PyObject *arguments)
 PyObject *ext_variant_count(PyObject *Py_UNUSED(module), PyObject *capsule)
 {
     ext_session *self = ext_open_session(capsule);
+    return self ? PyLong_FromSize_t(tenon_program_variant_count(self->program)) : NULL;
+}
+
+PyObject *ext_trim(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    PyObject *capsule;
+    int keeps_contexts;
+    ext_session *self =
+        PyArg_ParseTuple(arguments, "Op", &capsule, &keeps_contexts) ? ext_open_session(capsule) : NULL;
     if (!self)
         return NULL;
-    /* Another thread may hold the program's lock while it compiles. */
+    if (!keeps_contexts)
+        free_idle_workers(self);
     PyThreadState *thread = PyEval_SaveThread();
-    size_t count = tenon_program_variant_count(self->program);
+    tenon_program_trim(self->program);
     PyEval_RestoreThread(thread);
-    return PyLong_FromSize_t(count);
+    return Py_NewRef(Py_None);
 }
 
 /* ---- Running ---- */
@@ -118,17 +133,18 @@ bool ext_report(const ext_worker *worker, tenon_status status, const tenon_error
     return status == TENON_OK;
 }
 
-static bool run_call(ext_session *self, ext_call *job, void *stream)
+static bool run_call(ext_session *self, ext_call *job, void *stream, const char *stop)
 {
     ext_worker *worker = ext_take_worker(self);
     if (!worker)
         return false;
     tenon_error error;
     tenon_context_set_stream(worker->context, stream);
-    PyThreadState *thread = PyEval_SaveThread();
+    ext_pause pause = {stop};
+    ext_pause_python(&pause);
     tenon_status status =
         tenon_run(worker->context, job->inputs, job->input_count, job->outputs, job->output_count, &error);
-    PyEval_RestoreThread(thread);
+    ext_resume_python(&pause);
     bool succeeded = ext_report(worker, status, &error);
     ext_give_back_worker(self, worker);
     return succeeded;
@@ -136,8 +152,9 @@ static bool run_call(ext_session *self, ext_call *job, void *stream)
 
 PyObject *ext_run(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
 {
-    if (count != 4)
-        return ext_raise(TENON_INTERNAL_ERROR, "run takes a program, output names, a feed and a placement");
+    if (count != 5 || (arguments[4] != Py_None && !PyByteArray_Check(arguments[4])))
+        return ext_raise(TENON_INTERNAL_ERROR, "run takes a program, names, a feed, a placement and a flag");
+    const char *stop = arguments[4] == Py_None ? NULL : PyByteArray_AsString(arguments[4]);
     ext_session *self = ext_open_session(arguments[0]);
     ext_placement place;
     if (!self || !ext_read_placement(arguments[3], &place))
@@ -145,7 +162,7 @@ PyObject *ext_run(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ss
     ext_call job = {0};
     ext_outcome outcome = ext_prepare_call(&job, arguments[2], arguments[1], place.memory);
     PyObject *results = outcome == EXT_NEEDS_CONVERSION ? Py_NewRef(Py_None) : NULL;
-    if (outcome == EXT_LENT && run_call(self, &job, place.stream))
+    if (outcome == EXT_LENT && run_call(self, &job, place.stream, stop))
         results = ext_wrap_outputs(&job, &place);
     ext_free_call(&job);
     return results;
@@ -155,10 +172,11 @@ static PyObject *inspect_call(ext_session *self, const ext_call *job, const char
 {
     char *text;
     tenon_error error;
-    PyThreadState *thread = PyEval_SaveThread();
+    ext_pause pause = {0};
+    ext_pause_python(&pause);
     tenon_status status =
         tenon_program_inspect(self->program, job->inputs, job->input_count, stage, &text, &error);
-    PyEval_RestoreThread(thread);
+    ext_resume_python(&pause);
     if (status != TENON_OK)
         return ext_raise_error(&error);
     PyObject *result = PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "backslashreplace");

@@ -93,7 +93,7 @@ typedef struct batch {
     tenon_trainer *trainer;
     ext_call call;
     ext_placement place;
-    PyThreadState *thread;
+    ext_pause pause;
     tenon_error error;
 } batch;
 
@@ -111,14 +111,15 @@ static bool begin_batch(batch *job, PyObject *capsule, PyObject *feed, PyObject 
         return false;
     }
     tenon_trainer_set_stream(job->trainer, job->place.stream);
-    job->thread = PyEval_SaveThread();
+    job->pause.puts_off_handlers = true;
+    ext_pause_python(&job->pause);
     return true;
 }
 
 /* Takes the GIL back, and gives the list of outputs. */
 static PyObject *end_batch(batch *job, tenon_status status)
 {
-    PyEval_RestoreThread(job->thread);
+    ext_resume_python(&job->pause);
     /* The caller's stream may be gone by the next call. */
     tenon_trainer_set_stream(job->trainer, NULL);
     PyObject *outputs =

@@ -22,6 +22,7 @@ from tenon._compatibility import (
     set_default_logger_verbosity,
 )
 from tenon._errors import (
+    CancelledError,
     DeviceError,
     Error,
     FileError,
@@ -43,6 +44,7 @@ __version__ = _core.VERSION
 __all__ = [
     "SGD",
     "AdamW",
+    "CancelledError",
     "DeviceError",
     "Error",
     "Event",

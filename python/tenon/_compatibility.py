@@ -71,11 +71,21 @@ class SessionOptions:
 
 @dataclass
 class RunOptions:
-    """Accepted and ignored."""
+    """`terminate` cancels runs. The logging options do nothing."""
 
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
+    _stop: bytearray = field(default_factory=lambda: bytearray(1), init=False, repr=False)
+
+    @property
+    def terminate(self) -> bool:
+        """While this is set, by any thread, runs with these options raise CancelledError."""
+        return bool(self._stop[0])
+
+    @terminate.setter
+    def terminate(self, value: bool) -> None:
+        self._stop[0] = bool(value)
 
 
 @dataclass

@@ -33,17 +33,19 @@ def compile(
     model: _Model, device: _Device, options: tuple[tuple[bytes, bytes], ...], /
 ) -> _Program: ...
 def variant_count(program: _Program, /) -> int: ...
+def trim(program: _Program, keeps_contexts: bool, /) -> None: ...
 def run(
     program: _Program,
     output_names: tuple[str, ...],
     feed: object,
     placement: _Placement | None,
+    stop: bytearray | None,
     /,
 ) -> list[Any] | None:
     """Gives None, having done nothing, unless `feed` is a dict that Tenon can read as it lies.
 
     That means DLPack capsules, and NumPy arrays of its types, in native byte order, whose strides
-    are whole elements.
+    are whole elements. The run is cancelled once the one byte of `stop` is set.
     """
 
 def strings(items: tuple[bytes, ...], like: object, /) -> object:

@@ -29,6 +29,10 @@ class DeviceError(Error):
     """The device is missing, or its driver failed."""
 
 
+class CancelledError(Error):
+    """RunOptions.terminate ended the run."""
+
+
 _BY_STATUS: dict[int, type[Error]] = {
     1: InvalidArgumentError,
     2: InvalidModelError,
@@ -36,6 +40,7 @@ _BY_STATUS: dict[int, type[Error]] = {
     4: OutOfMemoryError,
     5: FileError,
     6: DeviceError,
+    8: CancelledError,
 }
 
 # Tracebacks and pickles then use the public names.

@@ -113,6 +113,8 @@ class InferenceSession:
             Runs of a session with state take turns.
         disable: What to turn off, to find a fault: any of the passes "simplify", "recognise" and
             "fuse", and CUDA "graphs".
+        memory_limit: The most that one run's tensors may take, in bytes or as in "512MB" or "2GB".
+            The weights are not counted.
         sess_options: As in ONNX Runtime.
         providers: As in ONNX Runtime.
         provider_options: As in ONNX Runtime; only "device_id" has an effect.
@@ -129,6 +131,7 @@ class InferenceSession:
         precision: str = "fp32",
         state: Mapping[str, str] | None = None,
         disable: str | Iterable[str] | None = None,
+        memory_limit: int | str | None = None,
         sess_options: SessionOptions | None = None,
         providers: Sequence[Provider] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
@@ -153,6 +156,10 @@ class InferenceSession:
         count = _thread_option(options.intra_op_num_threads or None if threads is None else threads)
         state = {} if state is None else state
         compile_options = _compile_options(bool(given["strict"]), precision, state, disable or "")
+        if memory_limit is not None:
+            compile_options += (
+                (b"memory_limit", _text(str(memory_limit), "memory_limit").encode()),
+            )
 
         self._options = options
         self._model = _load(path_or_bytes, options)
@@ -183,17 +190,20 @@ class InferenceSession:
         Strings are arrays of `str`, a sequence is a list, a map is a dict, and None is absent.
         """
         names = self._output_names if output_names is None else self._choose(output_names)
+        stop = run_options._stop if isinstance(run_options, RunOptions) else None
         if self._turn is None:
-            return self._run(names, input_feed)
+            return self._run(names, input_feed, stop)
         with self._turn:
-            return self._run(names, input_feed)
+            return self._run(names, input_feed, stop)
 
-    def _run(self, names: tuple[str, ...], input_feed: Mapping[str, Any]) -> list[Any]:
-        outputs = _core.run(self._program, names, input_feed, None)
+    def _run(
+        self, names: tuple[str, ...], input_feed: Mapping[str, Any], stop: bytearray | None
+    ) -> list[Any]:
+        outputs = _core.run(self._program, names, input_feed, None, stop)
         if outputs is not None:
             return outputs
         feed, placement = _tensors.convert_feed(input_feed, self._input_dtypes)
-        outputs = _core.run(self._program, names, feed, placement)
+        outputs = _core.run(self._program, names, feed, placement, stop)
         if outputs is None:
             raise Error("an input could not be converted; pass it as a plain NumPy array")
         return _tensors.to_torch(outputs) if placement.as_torch else outputs
@@ -207,6 +217,13 @@ class InferenceSession:
         raise InvalidArgumentError(
             f"the outputs must be a list of names or None, not {output_names!r}"
         )
+
+    def trim(self) -> None:
+        """Frees what is kept only to be quick: plans, workspaces, packed weights and spare memory.
+
+        Later runs make them again. Runs in progress, and the state with its workspace, stay.
+        """
+        _core.trim(self._program, self._turn is not None)
 
     def inspect(self, stage: str, feed: Mapping[str, Any]) -> str:
         """Shows what the compiler makes of the model for these inputs, as text for people.

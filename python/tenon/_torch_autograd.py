@@ -166,4 +166,4 @@ def run(program: "_core._Program", export: Export, feed: dict[str, Any]) -> Sequ
         ).outputs
     converted, placement = _tensors.convert_feed(feed, {})
     placement = placement._replace(as_torch=True)
-    return _tensors.to_torch(_core.run(program, export.outputs, converted, placement) or [])
+    return _tensors.to_torch(_core.run(program, export.outputs, converted, placement, None) or [])

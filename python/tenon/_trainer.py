@@ -100,6 +100,7 @@ class Trainer:
         threads: CPU threads. By default, the cores that the process may use.
         strict: Refuse tensor work on the host when the device is a GPU.
         disable: What to turn off, to find a fault, as for InferenceSession.
+        memory_limit: Of a batch's tensors, as for InferenceSession.
         process_group: A torch.distributed group. Its processes start from the weights of the
             first, and average their gradients before each update.
 
@@ -132,6 +133,7 @@ class Trainer:
         threads: int | None = None,
         strict: bool = False,
         disable: str | Iterable[str] | None = None,
+        memory_limit: int | str | None = None,
         process_group: object | None = None,
     ) -> None:
         if not isinstance(optimizer, (AdamW, SGD, type(None))):
@@ -157,6 +159,7 @@ class Trainer:
             "seed": seed,
             "strict": bool(strict),
             "disable": disable,
+            "memory_limit": memory_limit,
             "replica": self._group and self._group.rank,
             **(optimizer._options() if optimizer else {}),
         }

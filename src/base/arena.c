@@ -5,6 +5,8 @@
 #include <setjmp.h>
 #include <string.h>
 
+#include "base/cancel.h"
+
 #define SMALLEST_CHUNK ((size_t)16 << 10)
 #define LARGEST_CHUNK ((size_t)256 << 10)
 #define ITEM_ALIGNMENT 16
@@ -66,12 +68,19 @@ void tn_raise_error(tn_arena *arena, const tenon_error *error)
 
 static char *add_chunk(tn_arena *arena, size_t bytes)
 {
+    tenon_error error;
+    if (arena->is_cancellable && tn_check_cancelled(&error) != TENON_OK)
+        tn_raise_error(arena, &error);
+    if (arena->byte_limit && arena->bytes + bytes > arena->byte_limit)
+        tn_raise(arena, TENON_OUT_OF_MEMORY, "it needs more than its limit of %.1f MB of memory",
+                 (double)arena->byte_limit / 1e6);
     struct tn_arena_chunk *chunk = tn_allocate(sizeof *chunk + bytes);
     if (!chunk)
         tn_raise(arena, TENON_OUT_OF_MEMORY, "out of memory");
     chunk->next = arena->chunks;
     chunk->bytes = bytes;
     arena->chunks = chunk;
+    arena->bytes += bytes;
     return chunk->memory;
 }
 

@@ -16,6 +16,11 @@ typedef struct tn_arena {
     char *next;
     size_t room;
     struct tn_landing *landing; /* the innermost tn_try() */
+    size_t bytes;               /* in its chunks */
+
+    /* For work whose size a stranger's model decides. Either makes an allocation raise. */
+    size_t byte_limit; /* or 0 */
+    bool is_cancellable;
 } tn_arena;
 
 void tn_arena_free(tn_arena *arena);

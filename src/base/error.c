@@ -59,6 +59,7 @@ const char *tenon_status_name(tenon_status status)
     case TENON_OUT_OF_MEMORY: return "out_of_memory";
     case TENON_FILE_ERROR: return "file_error";
     case TENON_DEVICE_ERROR: return "device_error";
+    case TENON_CANCELLED: return "cancelled";
     default: return "internal_error";
     }
 }

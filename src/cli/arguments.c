@@ -106,6 +106,7 @@ typedef enum flag_id {
     THREADS,
     PRECISION,
     STRICT,
+    MEMORY_LIMIT,
     DISABLE,
     JSON,
     HELP
@@ -178,6 +179,8 @@ static const struct {
     [PRECISION] = {"--precision", "NAME", WITH_MODEL,
                    "fp32 (default), tf32, bf16 or fp16, for float32 products"},
     [STRICT] = {"--strict", NULL, WITH_MODEL, "refuse tensor work on the host when the device is a GPU"},
+    [MEMORY_LIMIT] = {"--memory-limit", "SIZE", WITH_MODEL,
+                      "the most for a run's tensors, as in 512MB or 2GB"},
     [DISABLE] = {"--disable", "PASSES", WITH_MODEL,
                  "turn off any of simplify,recognise,fuse,graphs to find a fault"},
     [JSON] = {"--json", NULL, ALL, "print one JSON object"},
@@ -289,6 +292,7 @@ static void set_flag(cli_arguments *arguments, flag_id flag, const char *value)
     case DEVICE: arguments->device = value; break;
     case THREADS: arguments->threads = value; break;
     case PRECISION: arguments->precision = value; break;
+    case MEMORY_LIMIT: arguments->memory_limit = value; break;
     case STRICT: arguments->strict = true; break;
     case DISABLE: arguments->disable = value; break;
     case JSON:

@@ -38,6 +38,7 @@ typedef struct cli_arguments {
     cli_words dims;                                        /* NAME=SIZE */
     cli_words outputs;
     const char *device, *threads, *precision, *disable, *save, *stage, *trace, *html; /* NULL if not given */
+    const char *memory_limit;
     int64_t seed, runs;
     bool strict, profile, bisect, brief, markdown;
     cli_train_flags train;

@@ -11,7 +11,7 @@
 #define SAVED "tenon.training/"
 
 /* Those that this file adds to the command line's. */
-#define MOST_ADDED_OPTIONS 8
+#define MOST_ADDED_OPTIONS 9
 
 typedef struct setup {
     const cli_arguments *arguments;
@@ -77,6 +77,7 @@ static void gather_options(setup *s)
         add_option(s, arguments->train.options[i].key, arguments->train.options[i].value);
     add_option(s, "precision", arguments->precision);
     add_option(s, "strict", arguments->strict ? "true" : NULL);
+    add_option(s, "memory_limit", arguments->memory_limit);
     add_option(s, "disable", arguments->disable);
 }
 

@@ -77,6 +77,11 @@ typedef struct tn_device_methods {
      * arena belongs to the device or to `weights`. */
     void (*prepare)(tn_device *device, tn_plan *plan, tn_weights *weights);
 
+    /* Lets go of what the device holds for the plans of an arena that is about to be freed; and frees what no
+     * plan holds. Both may be NULL. */
+    void (*forget)(tn_device *device, const tn_arena *arena);
+    void (*trim)(tn_device *device);
+
     /* Writes out the code that `prepare` would give each step, compiling nothing. */
     void (*print_kernels)(tn_device *device, const tn_plan *plan, tn_text *text);
 

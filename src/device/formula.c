@@ -81,6 +81,8 @@ tenon_status tn_compute_formula(tn_device *device, tn_sizes *sizes, tn_value for
     }
     tn_pool_give_back_all(&c.temporaries);
     tn_weights_free(&c.sources);
+    if (device->methods->forget)
+        device->methods->forget(device, &c.arena);
     tn_arena_free(&c.arena);
     return status;
 }

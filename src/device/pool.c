@@ -32,7 +32,7 @@ static void destroy(tn_block *block)
     tn_free(block);
 }
 
-static void drop_spares(tn_pool *pool)
+void tn_pool_drop_spares(tn_pool *pool)
 {
     pthread_mutex_lock(&pool->mutex);
     for (int size_class = 0; size_class < TN_POOL_CLASSES; size_class++) {
@@ -47,7 +47,7 @@ static void drop_spares(tn_pool *pool)
 
 void tn_pool_finish(tn_pool *pool)
 {
-    drop_spares(pool);
+    tn_pool_drop_spares(pool);
     pthread_mutex_destroy(&pool->mutex);
 }
 
@@ -64,7 +64,7 @@ static tenon_status create(tn_pool *pool, size_t bytes, int size_class, tn_block
         return tn_out_of_memory(error);
     *block = (tn_block){allocate(pool, bytes), bytes, pool, NULL, size_class};
     if (!block->memory) {
-        drop_spares(pool);
+        tn_pool_drop_spares(pool);
         block->memory = allocate(pool, bytes);
     }
     if (!block->memory) {
@@ -115,14 +115,24 @@ void tn_pool_fence(tn_block *block, size_t used_bytes)
     ASAN_POISON_MEMORY_REGION((char *)block->memory + used_bytes, block->bytes - used_bytes);
 }
 
-tenon_status tn_pool_take(tn_pool *pool, size_t bytes, tn_block **out_block, tenon_error *error)
+/* The class is the position of the highest bit of bytes - 1, and the two bits after it. */
+static int size_class_of(size_t bytes)
 {
-    /* The class is the position of the highest bit of bytes - 1, and the two bits after it. */
     unsigned long long last =
         bytes <= 1u << SMALLEST_BLOCK_LOG2 ? (1u << SMALLEST_BLOCK_LOG2) - 1 : bytes - 1;
     int shift = 61 - __builtin_clzll(last);
-    size_t quarters = (size_t)(last >> shift);
-    TN_CHECK(take(pool, (quarters + 1) << shift, 4 * shift + (int)(quarters & 3), out_block, error));
+    return 4 * shift + (int)(last >> shift & 3);
+}
+
+size_t tn_pool_round_up(size_t bytes)
+{
+    int size_class = size_class_of(bytes);
+    return (size_t)(5 + size_class % 4) << size_class / 4;
+}
+
+tenon_status tn_pool_take(tn_pool *pool, size_t bytes, tn_block **out_block, tenon_error *error)
+{
+    TN_CHECK(take(pool, tn_pool_round_up(bytes), size_class_of(bytes), out_block, error));
     tn_pool_fence(*out_block, bytes);
     return TENON_OK;
 }
@@ -151,7 +161,7 @@ void tn_pool_give_back(tn_block *block)
     if (!kept)
         destroy(block);
     if (too_many)
-        drop_spares(pool);
+        tn_pool_drop_spares(pool);
 }
 
 void tn_pool_give_back_all(tn_block **list)

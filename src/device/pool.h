@@ -28,8 +28,13 @@ typedef struct tn_pool {
 
 void tn_pool_start(tn_pool *pool, struct tenon_device *device, bool on_host);
 
+void tn_pool_drop_spares(tn_pool *pool);
+
 /* Frees the spare blocks; all others must have come back. */
 void tn_pool_finish(tn_pool *pool);
+
+/* The size of the block that tn_pool_take() gives for `bytes`. */
+size_t tn_pool_round_up(size_t bytes);
 
 /* A block that is rounded up to a size class and reused; and one of just this size, for weights. */
 tenon_status tn_pool_take(tn_pool *pool, size_t bytes, tn_block **out_block, tenon_error *error);

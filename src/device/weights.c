@@ -20,6 +20,7 @@ void tn_weights_free(tn_weights *weights)
 {
     tn_pool_give_back_all(&weights->blocks);
     tn_arena_free(&weights->arena);
+    *weights = (tn_weights){weights->device};
 }
 
 static tenon_status reserve(tn_weights *weights, size_t bytes, void **out_memory, tenon_error *error)

@@ -14,6 +14,7 @@ struct tn_weights {
     size_t total_bytes;
 };
 
+/* Leaves them empty, and fit for use. */
 void tn_weights_free(tn_weights *weights);
 
 /* The size of a buffer whose shape is constant. */

@@ -125,6 +125,11 @@ static void lower_attempt(void *argument)
     tn_lower_operation(job->b, job->op);
 }
 
+static bool ends_the_report(tenon_status status)
+{
+    return status == TENON_OUT_OF_MEMORY || status == TENON_CANCELLED;
+}
+
 /* A failure that other inputs might not meet is no refusal. */
 static bool may_be_the_examples_fault(const tn_explanation *e, tenon_status status)
 {
@@ -186,7 +191,7 @@ static void watch(tn_builder *b, tn_operation *op, void *closure)
     *finding = (tn_finding){true, false, finding->is_put_off ? NULL : finding->failure, op->outputs};
     if (status == TENON_OK)
         return;
-    if (status == TENON_OUT_OF_MEMORY || round->must_restart)
+    if (ends_the_report(status) || round->must_restart)
         tn_raise_error(b->arena, &error);
     /* A branch or a body that does not fit its sizes is an error only in a run that enters it. */
     if (status == TENON_INVALID_ARGUMENT && b->may_be_skipped) {
@@ -229,7 +234,7 @@ void tn_survey(tn_explanation *e)
     tn_round *round = &e->round;
     round->study = (tn_study){watch, tn_meet_requirement, finish_lowering, e};
     round->findings = TN_NEW(&round->arena, tn_finding, e->nodes.count);
-    if (tn_try(&round->arena, study, e, &round->failure) == TENON_OUT_OF_MEMORY)
+    if (ends_the_report(tn_try(&round->arena, study, e, &round->failure)))
         tn_raise_error(&round->arena, &round->failure);
     if (round->sizes_moved)
         tn_keep_moved_sizes(e);

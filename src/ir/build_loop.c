@@ -138,7 +138,8 @@ tn_value tn_loop_history(tn_builder *b, tn_value node, int carried)
 /* ---- The general loop ----
  *
  * The body is built on the guess that nothing changes. Where a value comes round in another form or with
- * another size, the guess is widened and the body is built again. */
+ * another size, the guess is widened and the body is built again. The loops inside it then start from the
+ * guesses that they had come to, or the work would double with each level. */
 
 #define MOST_PARTS 3
 
@@ -148,8 +149,20 @@ typedef struct guess {
     int first_part, part_count;
 } guess;
 
+typedef struct tn_loop_notes {
+    guess *guesses;
+    int guess_count;
+    int build_count; /* of its body */
+    tn_map inner;    /* from an ONNX node to the first notes for a loop of that node in the body */
+
+    /* A node may give several loops, as a call does. They are matched in order. */
+    struct tn_loop_notes *next, *last_used;
+    int used_in_build;
+} loop_notes;
+
 typedef struct general_loop {
     loop l;
+    loop_notes *notes;
     const tn_value *initial;
     int carried_count;
     guess *guesses;
@@ -166,6 +179,44 @@ static void carry_size(loop *l, tn_size symbol, tn_size first, tn_size next)
     TN_PUSH(l->b->arena, &l->sizes, next);
 }
 
+/* The notes that this loop left when the one around it was last built; or new ones. */
+static loop_notes *find_notes(tn_builder *b)
+{
+    const tn_region *region = b->region;
+    while (region && !region->notes)
+        region = region->parent;
+    if (!region || !b->origin)
+        return TN_NEW(b->arena, loop_notes, 1);
+    loop_notes *outer = region->notes;
+    const void *key = (const void *)&b->origin->source;
+    loop_notes *first = tn_map_get(&outer->inner, key, sizeof(void *));
+    if (!first)
+        tn_map_put(b->arena, &outer->inner, key, sizeof(void *), first = TN_NEW(b->arena, loop_notes, 1));
+    if (first->used_in_build != outer->build_count) {
+        first->used_in_build = outer->build_count;
+        return first->last_used = first;
+    }
+    if (!first->last_used->next)
+        first->last_used->next = TN_NEW(b->arena, loop_notes, 1);
+    return first->last_used = first->last_used->next;
+}
+
+/* A guess that is too wide is still right. */
+static void make_first_guesses(general_loop *g)
+{
+    loop_notes *notes = g->notes = find_notes(g->l.b);
+    for (int i = 0; i < g->carried_count; i++) {
+        g->guesses[i].form = tn_form_of(g->l.b, g->initial[i]);
+        if (notes->guess_count != g->carried_count)
+            continue;
+        guess wider = notes->guesses[i];
+        if (tn_join_forms(&wider.form, g->guesses[i].form) == TENON_OK)
+            g->guesses[i] = wider;
+    }
+    notes->guesses = g->guesses;
+    notes->guess_count = g->carried_count;
+}
+
 static void enter_body(general_loop *g)
 {
     loop *l = &g->l;
@@ -177,6 +228,8 @@ static void enter_body(general_loop *g)
         g->guesses[i].part_count = l->initial.count - g->guesses[i].first_part;
     }
     open_body(l, g->trip_count);
+    l->region->notes = g->notes;
+    g->notes->build_count++;
     for (int i = 0; i < g->carried_count; i++) {
         const guess *own = &g->guesses[i];
         tn_value parts[MOST_PARTS];
@@ -295,11 +348,10 @@ const tenon_error *tn_while(tn_builder *b, tn_size most_trips, tn_value conditio
                             tn_value *results)
 {
     tn_sizes *s = b->sizes;
-    general_loop g = {{b}, initial, carried_count, TN_NEW(b->arena, guess, carried_count)};
+    general_loop g = {{b}, NULL, initial, carried_count, TN_NEW(b->arena, guess, carried_count)};
     g.carried = TN_NEW(b->arena, tn_value, carried_count);
     g.results = TN_NEW(b->arena, tn_value, carried_count + stacked_count + 1);
-    for (int i = 0; i < carried_count; i++)
-        g.guesses[i].form = tn_form_of(b, initial[i]);
+    make_first_guesses(&g);
     tn_size starts = tn_as_size(b, condition, "the condition");
     g.trip_count = tn_size_if_less(s, s->zero, starts, most_trips, s->zero);
     g.body = body;

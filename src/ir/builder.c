@@ -8,6 +8,10 @@
 /* Constants up to this size are shared by their contents, and larger ones by their address. */
 #define LARGEST_COMPARED_CONSTANT (TN_SMALL_COUNT * sizeof(int64_t))
 
+/* A rule may build a node that it then rewrites too, as when a view sinks through nested concats. That stops
+ * here, before a long chain can use up the stack. */
+#define DEEPEST_REWRITE 24
+
 tn_builder *tn_builder_create(tn_arena *arena, tn_sizes *sizes)
 {
     tn_builder *b = TN_NEW(arena, tn_builder, 1);
@@ -173,9 +177,11 @@ tn_value tn_add_node(tn_builder *b, const tn_node *sketch)
     node = tn_fold(b, &named);
     if (!node) {
         node = append_node(b, sketch);
-        if (b->rewrite) {
+        if (b->rewrite && b->rewrite_depth < DEEPEST_REWRITE) {
             share(b, sketch, node); /* so that a rule that rebuilds this very node ends there */
+            b->rewrite_depth++;
             node = b->rewrite(b, node);
+            b->rewrite_depth--;
         }
     }
     share(b, sketch, node);

@@ -29,6 +29,7 @@ struct tn_builder {
     tn_map shared_nodes;
     tn_key key;
     int64_t fold_limit; /* the most elements in a folded result */
+    int64_t fold_work;  /* so far, in elements */
 
     /* Whose fault it is when sizes do not fit: the caller's if any input is dynamic, else the model's. */
     tenon_status mismatch_status;
@@ -37,6 +38,7 @@ struct tn_builder {
 
     /* If set, sees each new node and returns what to use in its place. */
     tn_value (*rewrite)(tn_builder *b, tn_value node);
+    int rewrite_depth;
 
     /* Gives this run's elements of a small input, and guards the variant by them. */
     const void *(*guard_input)(void *closure, tn_value input);
@@ -48,7 +50,7 @@ struct tn_builder {
 };
 
 /* What is raised, only while a report is being made, where the answer needs more than it was told. */
-#define TN_UNDECIDED ((tenon_status)(TENON_INTERNAL_ERROR + 1))
+#define TN_UNDECIDED ((tenon_status)(TENON_CANCELLED + 1))
 
 /* A builder of a new, empty graph. */
 tn_builder *tn_builder_create(tn_arena *arena, tn_sizes *sizes);

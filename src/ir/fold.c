@@ -8,6 +8,9 @@
 /* Arithmetic on constants beyond this could overflow a size's coefficients, so it is left to the run. */
 #define LARGEST_FOLDED_OPERAND ((int64_t)1 << 32)
 
+/* The elements that one pass may read and write for its larger folds. The rest are left to the device. */
+#define MOST_FOLD_WORK ((int64_t)1 << 22)
+
 typedef struct folding {
     tn_builder *b;
     tn_value node;
@@ -187,6 +190,20 @@ static tn_value fold_sizes(tn_builder *b, tn_value node, int count)
     return folded ? tn_add_node(b, &list) : NULL;
 }
 
+static bool can_afford(tn_builder *b, tn_value node, int64_t count)
+{
+    int64_t read = 0;
+    for (int i = 0; i < node->input_count; i++)
+        read += tn_static_count(b->sizes, node->inputs[i]);
+    if (count <= TN_SMALL_COUNT && read <= (int64_t)TN_SMALL_COUNT * node->input_count)
+        return true;
+    int64_t work = tn_is_heavy(node) ? count * read : count + read;
+    if (b->fold_work + work > MOST_FOLD_WORK)
+        return false;
+    b->fold_work += work;
+    return true;
+}
+
 static bool is_foldable(tn_primitive primitive)
 {
     /* Attention's gradient is defined by its formula, and the reference never sees it whole. */
@@ -218,6 +235,6 @@ tn_value tn_fold(tn_builder *b, tn_value sketch)
         integers &= !tn_is_float(input->dtype) && input->dtype != TN_U64;
     }
     if (constants)
-        return count <= limit ? fold_constants(b, sketch) : NULL;
+        return count <= limit && can_afford(b, sketch, count) ? fold_constants(b, sketch) : NULL;
     return integers && count <= TN_SMALL_COUNT ? fold_sizes(b, sketch, (int)count) : NULL;
 }

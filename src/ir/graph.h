@@ -226,6 +226,7 @@ struct tn_region {
     tn_values nodes; /* its own, in order */
     tn_values results;
     bool closed;
+    struct tn_loop_notes *notes; /* of the loop whose body it is, while that is being built */
 };
 
 typedef struct tn_graph {

@@ -2,6 +2,7 @@
  *
  * Arrays are large, so they are not kept in the arena, but freed after their last use. Each belongs to an
  * entry of `values` from the moment that it exists, where the clean-up after a failure finds it. */
+#include "base/cancel.h"
 #include "base/integer.h"
 #include "base/tensor.h"
 #include "ir/reference.h"
@@ -83,6 +84,9 @@ static void run_loop(evaluation *e, tn_value node, tn_array *results)
         allocate(e, node, &results[i]);
     }
     for (int64_t trip = 0; trip < tn_size_value(e->bindings, node->sizes[0]); trip++) {
+        tenon_error error;
+        if (tn_check_cancelled(&error) != TENON_OK)
+            tn_raise_error(&e->arena, &error);
         tn_bind(e->bindings, node->sizes[1], trip);
         run_region(e, body, results);
         for (int i = 0; i < stacks_end; i++) {

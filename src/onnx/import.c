@@ -5,11 +5,6 @@
 /* Each derivative is a few times the size of the last. */
 #define MOST_NESTED_PARTS 6
 
-/* A loop whose values change their sizes lowers its body twice, so the work doubles with each one that is
- * nested. Deep down, a subgraph therefore counts as this many nodes towards the limit. */
-#define USUAL_DEPTH 8
-#define DEEP_SUBGRAPH_COST 128
-
 /* The values that a graph has defined so far, by name. */
 typedef struct tn_scope {
     struct tn_scope *outer;
@@ -184,6 +179,13 @@ void tn_lower_operation(tn_builder *b, tn_operation *op)
     }
 }
 
+static void count_lowered(tn_builder *b, tn_import_job *job)
+{
+    if (++job->lowered_count > TN_MAX_NODES)
+        tn_fail(b, TENON_UNSUPPORTED, "functions and subgraphs expand to more than %d nodes; nest them less",
+                TN_MAX_NODES);
+}
+
 static void lower_node(tn_builder *b, tn_scope *scope, const tn_onnx_node *node)
 {
     const tn_origin *outer_origin = b->origin, *call = scope->call_origin;
@@ -191,9 +193,7 @@ static void lower_node(tn_builder *b, tn_scope *scope, const tn_onnx_node *node)
     if (call)
         origin.name = tn_format(b->arena, "%.300s/%.100s", call->name, node->name);
     b->origin = TN_COPY(b->arena, &origin, 1);
-    if (scope->depth > 1 && ++scope->job->nested_count > TN_MAX_NESTED_NODES)
-        tn_fail(b, TENON_UNSUPPORTED, "functions and subgraphs expand to more than %d nodes; nest them less",
-                TN_MAX_NESTED_NODES);
+    count_lowered(b, scope->job);
 
     tn_value *inputs = TN_NEW(b->arena, tn_value, node->input_count);
     for (int i = 0; i < node->input_count; i++) {
@@ -236,7 +236,7 @@ void tn_lower_subgraph(tn_builder *b, const tn_operation *op, const tn_onnx_grap
 {
     tn_scope *scope = open_scope(b, op->scope, graph, inputs);
     scope->outer = op->scope;
-    scope->job->nested_count += scope->depth > USUAL_DEPTH ? DEEP_SUBGRAPH_COST : 0;
+    count_lowered(b, scope->job);
     lower_graph(b, op, scope);
     for (int i = 0; i < graph->output_count; i++)
         outputs[i] = look_up_given(b, scope, graph->outputs[i].info.name);

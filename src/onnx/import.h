@@ -21,8 +21,8 @@ tenon_status tn_check_value(const tn_onnx_value *value, bool is_input, tenon_err
 /* The deepest that subgraphs and calls may nest, taken together. */
 #define TN_MAX_CALL_DEPTH 64
 
-/* Calls multiply a function's nodes, and nested loops may each build their bodies several times. */
-#define TN_MAX_NESTED_NODES (1 << 20)
+/* A function's nodes count once for each call, and a loop's each time that its body is built. */
+#define TN_MAX_NODES (1 << 20)
 
 typedef struct tn_import_job {
     const tenon_model *model;
@@ -35,7 +35,7 @@ typedef struct tn_import_job {
     void (*watch)(tn_builder *b, tn_operation *op, void *closure);
     void *closure;
 
-    int64_t nested_count; /* of the nodes lowered so far in subgraphs and functions */
+    int64_t lowered_count; /* of nodes and subgraphs, so far */
 } tn_import_job;
 
 /* Lowers the nodes that the chosen outputs need, and makes those the graph's results. */

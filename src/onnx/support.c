@@ -67,9 +67,9 @@ static tenon_status check_call(survey *job, const tn_onnx_function *function, te
         tn_map_put(job->arena, job->checked, (const void *)&function, sizeof(void *), count);
     }
     job->node_count += *count;
-    if (job->node_count > TN_MAX_NESTED_NODES)
+    if (job->node_count > TN_MAX_NODES)
         return tn_error(error, TENON_UNSUPPORTED, "functions expand to more than %d nodes; nest them less",
-                        TN_MAX_NESTED_NODES);
+                        TN_MAX_NODES);
     return TENON_OK;
 }
 
@@ -77,7 +77,11 @@ static void check_node(void *closure, const tn_onnx_node *node)
 {
     survey *job = closure;
     tenon_error error;
-    job->node_count += job->depth > 0;
+    if (++job->node_count > TN_MAX_NODES)
+        tn_raise(job->arena, TENON_UNSUPPORTED,
+                 "the model has more than %d nodes, counting a function's at each call; export a loop "
+                 "instead of unrolling it",
+                 TN_MAX_NODES);
     if ((node->function ? check_call(job, node->function, &error) : check_operator(node, &error)) == TENON_OK)
         return;
     tn_error_at(&error, &(tn_origin){node->name, node->op_type});

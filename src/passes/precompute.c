@@ -13,6 +13,12 @@
 /* The largest table, such as the matrix of a Fourier transform, that is kept although it has no sources. */
 #define LARGEST_TABLE_BYTES ((int64_t)2 << 20)
 
+/* From the narrowest type's bits to the widest's. */
+#define MOST_GROWTH (64 / 2)
+
+/* All results together may take that many times the constants' bytes, and this much more. */
+#define SPARE_BYTES ((int64_t)64 << 20)
+
 /* Gathers are left out, because their faults belong to a run. */
 static bool is_static_step(tn_sizes *sizes, tn_value x)
 {
@@ -71,6 +77,7 @@ typedef struct marking {
     const tn_formula *formulas;
     bool *marked; /* by id */
     bool found;
+    int64_t bytes_left;
 } marking;
 
 /* A kernel had better compute a formula again than read a result that is larger than its sources. A heavy
@@ -84,11 +91,23 @@ static void consider(marking *job, tn_sizes *sizes, tn_value x, tn_value reader)
     if (!formula->node_count || x->primitive == TN_CONSTANT || x->primitive == TN_IOTA ||
         (reader->primitive == TN_MATMUL && job->target->widens_operands && tn_is_widened_weight(x)))
         return;
-    int64_t growth = needs_memory ? 64 / 2 : 1; /* as from the narrowest type's bits to the widest's */
+    int64_t growth = needs_memory ? MOST_GROWTH : 1;
     int64_t limit =
         tn_max(tn_saturating_multiply(formula->source_bytes, growth), needs_memory ? LARGEST_TABLE_BYTES : 0);
-    if (tn_static_bytes(sizes, x) <= limit)
-        job->found = job->marked[x->id] = true;
+    if (job->marked[x->id] || tn_static_bytes(sizes, x) > tn_min(limit, job->bytes_left))
+        return;
+    job->found = job->marked[x->id] = true;
+    job->bytes_left -= tn_static_bytes(sizes, x);
+}
+
+static int64_t allowed_bytes(const tn_graph *graph)
+{
+    int64_t bytes = 0;
+    for (int id = 0; id < graph->nodes.count; id++) {
+        if (graph->nodes.items[id]->primitive == TN_CONSTANT)
+            bytes = tn_saturating_add(bytes, tn_static_bytes(graph->sizes, graph->nodes.items[id]));
+    }
+    return tn_saturating_add(tn_saturating_multiply(bytes, MOST_GROWTH), SPARE_BYTES);
 }
 
 static tn_value translate(tn_builder *b, void *closure, tn_value old, const tn_value *replacements)
@@ -106,6 +125,7 @@ static tn_value translate(tn_builder *b, void *closure, tn_value old, const tn_v
 const tn_graph *tn_precompute_weights(const tn_graph *graph, const tn_target *target)
 {
     marking job = {target, tn_find_formulas(graph), TN_NEW(graph->arena, bool, graph->nodes.count)};
+    job.bytes_left = allowed_bytes(graph);
     const int *uses = tn_count_uses(graph);
     for (int id = 0; id < graph->nodes.count; id++) {
         tn_value reader = graph->nodes.items[id];

@@ -1,9 +1,6 @@
 /* A run from end to end: match the request, find or compile a variant, execute it, hand over the outputs. */
 #include "runtime/context.h"
 
-#include "base/tensor.h"
-#include "ir/builder.h"
-#include "ir/random.h"
 #include "runtime/options.h"
 
 tenon_status tn_reserve_items(void *items_pointer, size_t *capacity, size_t count, size_t item_size,
@@ -54,6 +51,8 @@ static void end_run(tenon_context *context)
         tn_pool_give_back(context->pending.items[i].block);
         context->pending.items[i] = (tn_pending_output){0};
     }
+    tn_variant_release(context->variant);
+    context->variant = NULL;
     context->pending_count = context->next_step = 0;
     context->is_left_off = context->has_seeds = false;
 }
@@ -98,7 +97,7 @@ const char *tenon_context_warning(const tenon_context *context)
     return context->warning;
 }
 
-/* ---- Choosing a variant ---- */
+/* ---- Running ---- */
 
 static tenon_status read_input(void *closure, int index, void *elements, tenon_error *error)
 {
@@ -107,102 +106,6 @@ static tenon_status read_input(void *closure, int index, void *elements, tenon_e
     TN_CHECK(tn_copy(context, input, elements, TENON_MEMORY_HOST, error));
     return input->memory == TENON_MEMORY_HOST ? TENON_OK : tn_wait(context, error);
 }
-
-static bool same_indices(const int *these, const int *those, int count)
-{
-    return count == 0 || memcmp(these, those, (size_t)count * sizeof(int)) == 0;
-}
-
-static bool gives_what_is_asked(const tn_variant *variant, const tn_request *request)
-{
-    const tn_gradient_request *own = &variant->gradients, *asked = &request->gradients;
-    return variant->evaluates == request->evaluates && variant->output_count == request->output_count &&
-           same_indices(variant->outputs, request->outputs, request->output_count) &&
-           own->is_made == asked->is_made && own->seeds_come_late == asked->seeds_come_late &&
-           own->seeded_count == asked->seeded_count && own->variable_count == asked->variable_count &&
-           same_indices(own->indices, asked->indices, own->seeded_count + own->variable_count);
-}
-
-/* Binds the variant's symbols to this run's sizes. False if the request is not of its form. */
-static bool bind_inputs(tenon_context *context, const tn_variant *variant)
-{
-    const tn_request *request = &context->request;
-    if (!gives_what_is_asked(variant, request))
-        return false;
-    context->bindings.sizes = variant->sizes;
-    context->bindings.table = context->binding_table.items;
-    tn_bind(&context->bindings, variant->random_key, tn_random_key_part(context->seed));
-    for (int i = 0; i < context->program->model->graph.input_count; i++) {
-        const tn_expected_input *expected = &variant->inputs[i];
-        const tenon_tensor *given = request->inputs[i];
-        if (expected->fed != (given != NULL) ||
-            (given && (given->dtype != expected->dtype || given->rank != expected->rank)))
-            return false;
-        for (int axis = 0; given && axis < given->rank; axis++) {
-            if (expected->symbols[axis])
-                tn_bind(&context->bindings, expected->symbols[axis], given->shape[axis]);
-        }
-    }
-    return true;
-}
-
-/* Makes `variant` the context's if it serves the request. */
-static tenon_status try_variant(tenon_context *context, const tn_variant *variant, tenon_error *error)
-{
-    TN_CHECK(TN_RESERVE(&context->binding_table, variant->sizes->all.count, error));
-    if (!bind_inputs(context, variant) || !tn_guards_hold(&context->bindings))
-        return TENON_OK;
-    for (int i = 0; i < context->program->model->graph.input_count; i++) {
-        if (!variant->inputs[i].elements)
-            continue;
-        int64_t elements[TN_SMALL_COUNT]; /* the guards have pinned its shape */
-        TN_CHECK(read_input(context, i, elements, error));
-        if (memcmp(elements, variant->inputs[i].elements, tn_tensor_bytes(context->request.inputs[i])) != 0)
-            return TENON_OK;
-    }
-    context->variant = variant;
-    return TENON_OK;
-}
-
-static tenon_status search_variants(tenon_context *context, const tn_variant *newest, const tn_variant *end,
-                                    tenon_error *error)
-{
-    for (const tn_variant *variant = newest; variant != end && !context->variant; variant = variant->older)
-        TN_CHECK(try_variant(context, variant, error));
-    return TENON_OK;
-}
-
-/* `seen` is the newest variant that has been tried: another thread may have added some since. */
-static tenon_status add_variant(tenon_context *context, const tn_variant *seen, tenon_error *error)
-{
-    tenon_program *program = context->program;
-    TN_CHECK(search_variants(context, program->newest, seen, error));
-    if (context->variant)
-        return TENON_OK;
-    tn_variant *variant;
-    TN_CHECK(tn_compile_variant(program, &context->request, &variant, error));
-    variant->older = program->newest;
-    program->newest = variant;
-    TN_CHECK(try_variant(context, variant, error));
-    return context->variant
-               ? TENON_OK
-               : tn_error(error, TENON_INVALID_ARGUMENT, "an input changed while the model was running");
-}
-
-static tenon_status choose_variant(tenon_context *context, tenon_error *error)
-{
-    tenon_program *program = context->program;
-    const tn_variant *newest = program->newest;
-    TN_CHECK(search_variants(context, newest, NULL, error));
-    if (context->variant)
-        return TENON_OK;
-    pthread_mutex_lock(&program->compiling);
-    tenon_status status = add_variant(context, newest, error);
-    pthread_mutex_unlock(&program->compiling);
-    return status;
-}
-
-/* ---- Running ---- */
 
 tenon_status tn_begin_call(tenon_context *context, tenon_error *error)
 {
@@ -219,7 +122,7 @@ tenon_status tn_begin_run(tenon_context *context, const tenon_tensor *inputs, si
     result_count += (size_t)context->program->state_count;
     end_run(context);
     context->warning = NULL;
-    context->variant = NULL;
+    tn_count_kept_bytes(context);
     tn_reset_profile(context);
     TN_CHECK(TN_RESERVE(&context->matched_inputs, source_count, error));
     TN_CHECK(TN_RESERVE(&context->dense_inputs, source_count, error));
@@ -227,8 +130,9 @@ tenon_status tn_begin_run(tenon_context *context, const tenon_tensor *inputs, si
     TN_CHECK(TN_RESERVE(&context->pending, result_count, error));
     context->pending_count = (int)result_count;
     context->request =
-        (tn_request){context->matched_inputs.items, context->matched_outputs.items,
-                     .evaluates = context->evaluates, .read_input = read_input, .closure = context};
+        (tn_request){context->matched_inputs.items,   context->matched_outputs.items,
+                     .evaluates = context->evaluates, .ignores_cancelling = context->ignores_cancelling,
+                     .read_input = read_input,        .closure = context};
     for (size_t i = 0; i < source_count; i++)
         context->dense_inputs.items[i] = context->request.inputs[i] = NULL;
     tn_offer_states(context);
@@ -243,7 +147,8 @@ tenon_status tn_start_variant(tenon_context *context, tenon_tensor *outputs, siz
     for (size_t i = 0; i < output_count; i++)
         context->pending.items[i].wanted = &outputs[i];
     tn_request_states(context);
-    TN_CHECK(choose_variant(context, error));
+    TN_CHECK(tn_may_go_on(context, error));
+    TN_CHECK(tn_choose_variant(context, error));
     context->seed++;
     return tn_place_buffers(context, error);
 }
@@ -253,7 +158,8 @@ tenon_status tn_finish_outputs(tenon_context *context, tenon_error *error)
     TN_CHECK(tn_collect_outputs(context, error));
     TN_CHECK(tn_publish_events(context, error));
     if (context->variant->warning && !atomic_exchange(&context->program->has_warned, true))
-        context->warning = context->variant->warning;
+        context->warning = memcpy(context->program->warning, context->variant->warning,
+                                  strlen(context->variant->warning) + 1);
     return TENON_OK;
 }
 

@@ -2,6 +2,7 @@
 #ifndef TN_RUNTIME_CONTEXT_H
 #define TN_RUNTIME_CONTEXT_H
 
+#include "base/cancel.h"
 #include "runtime/program.h"
 
 /* An array that grows to the largest request and is kept, so that a warm run does not allocate. */
@@ -69,6 +70,7 @@ struct tenon_context {
     tn_state *states; /* as the program lists them */
     uint64_t seed;    /* of the next run's random numbers */
     bool evaluates;   /* see tn_builder */
+    bool ignores_cancelling;
     bool profiles;
     struct tn_profile *profile; /* NULL until a run is profiled */
 
@@ -83,7 +85,8 @@ struct tenon_context {
 
     /* The run in progress. */
     tn_request request;
-    const tn_variant *variant;
+    tn_variant *variant;  /* a reference */
+    size_t counted_bytes; /* towards the memory limit */
     tn_bindings bindings;
     tn_block *held; /* a list of blocks to give back once the run is over */
     int pending_count;
@@ -114,6 +117,36 @@ tenon_status tn_end_call(tenon_context *context, tenon_status status, bool may_g
 /* tenon_run(), for inputs and outputs that are all tensors. */
 tenon_status tn_run_tensors(tenon_context *context, const tenon_tensor *inputs, size_t input_count,
                             tenon_tensor *outputs, size_t output_count, tenon_error *error);
+
+/* TENON_CANCELLED if the caller wants the run to end. */
+static inline tenon_status tn_may_go_on(const tenon_context *context, tenon_error *error)
+{
+    return context->ignores_cancelling ? TENON_OK : tn_check_cancelled(error);
+}
+
+/* ---- selection.c ---- */
+
+/* Finds or compiles the variant that serves the request, and binds its symbols. */
+tenon_status tn_choose_variant(tenon_context *context, tenon_error *error);
+
+/* ---- budget.c: the pools, as a run uses them ---- */
+
+/* Starts a run's count with what the context has kept from earlier ones. */
+void tn_count_kept_bytes(tenon_context *context);
+
+/* A block, unless that would take the run past its memory limit. */
+tenon_status tn_take_block(tenon_context *context, tn_pool *pool, size_t bytes, tn_block **out_block,
+                           tenon_error *error);
+
+/* For a block that goes back before the run ends. */
+void tn_give_back_block(tenon_context *context, tn_block *block);
+
+/* Under a limit, empties each slot that is not the size that this run wants, so that earlier runs take none
+ * of its room. */
+void tn_fit_slots(tenon_context *context);
+
+/* An arena for work on the host, which has the room that is left. */
+tn_arena tn_arena_within_limit(const tenon_context *context);
 
 /* ---- containers.c: the caller's side of onnx/interface.c ---- */
 

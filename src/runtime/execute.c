@@ -25,10 +25,10 @@ static tenon_status grow_slot(tenon_context *context, tn_slot *slot, size_t byte
     }
     if (slot->block) {
         TN_CHECK(tn_wait(context, error));
-        tn_pool_give_back(slot->block);
+        tn_give_back_block(context, slot->block);
         slot->block = NULL;
     }
-    return tn_pool_take(&context->device->pool, bytes, &slot->block, error);
+    return tn_take_block(context, &context->device->pool, bytes, &slot->block, error);
 }
 
 static tenon_status place_buffer(tenon_context *context, int index, tenon_error *error)
@@ -100,7 +100,6 @@ tenon_status tn_place_buffers(tenon_context *context, tenon_error *error)
     const tn_plan *plan = context->variant->plan;
     if (!plan)
         return tn_place_inputs(context, error);
-    TN_CHECK(tn_grow_states(context, error));
     TN_CHECK(TN_RESERVE(&context->buffers, plan->buffers.count, error));
     TN_CHECK(TN_RESERVE(&context->slots, plan->slot_count, error));
     for (int i = 0; i < plan->slot_count; i++)
@@ -114,6 +113,8 @@ tenon_status tn_place_buffers(tenon_context *context, tenon_error *error)
             *wanted = bytes > *wanted ? bytes : *wanted;
         }
     }
+    tn_fit_slots(context);
+    TN_CHECK(tn_grow_states(context, error));
     TN_CHECK(tn_place_inputs(context, error));
     for (int i = 0; i < plan->buffers.count; i++) {
         const tn_buffer *buffer = &plan->buffers.items[i];
@@ -184,7 +185,7 @@ static void give_back_between(tenon_context *context, const tn_block *newest, co
     while (*link != kept) {
         tn_block *block = *link;
         *link = block->next;
-        tn_pool_give_back(block);
+        tn_give_back_block(context, block);
     }
 }
 
@@ -217,7 +218,7 @@ static tenon_status run_on_host(tenon_context *context, const tn_step *step, ten
     if (remote)
         TN_CHECK(tn_borrow(context, TENON_MEMORY_HOST, tn_tensor_bytes(&result), &result.data, error));
     const tn_block *held_for_step = context->held;
-    tn_arena arena = {0};
+    tn_arena arena = tn_arena_within_limit(context);
     tenon_status status = tn_call_host(
         step->node, &(tn_host_call){&arena, NULL, operands, step->operand_count, &result}, error);
     if (status == TENON_OK && step->node->attributes.host.gives_strings)
@@ -243,6 +244,7 @@ static tenon_status run_loop(tenon_context *context, const tn_step *step, tenon_
 {
     const tn_size *sizes = step->node->sizes;
     for (int64_t trip = 0; trip < tn_size_value(&context->bindings, sizes[0]); trip++) {
+        TN_CHECK(tn_may_go_on(context, error));
         tn_bind(&context->bindings, sizes[1], trip);
         TN_CHECK(run_steps(context, &step->blocks[0], error));
         tn_rebind(&context->bindings, sizes + 2, step->node->size_count / 2 - 1);
@@ -265,6 +267,7 @@ static tenon_status launch(tenon_context *context, const tn_step *step, tenon_er
 
 static tenon_status compute(tenon_context *context, const tn_step *step, tenon_error *error)
 {
+    TN_CHECK(tn_may_go_on(context, error));
     if (context->profiles)
         TN_CHECK(tn_begin_event(context, step, error));
     TN_CHECK((step->kind == TN_STEP_HOST ? run_on_host : launch)(context, step, error));

@@ -40,6 +40,15 @@ bool tn_parse_number(const char *text, int least, int most, int *out_number)
     return isdigit((unsigned char)*text) && !*end && number >= least && number <= most;
 }
 
+bool tn_parse_bytes(const char *text, size_t *out_bytes)
+{
+    char *end;
+    unsigned long long number = strtoull(text, &end, 10);
+    size_t unit = !*end ? 1 : strcmp(end, "MB") == 0 ? 1000000 : strcmp(end, "GB") == 0 ? 1000000000 : 0;
+    return isdigit((unsigned char)*text) && !__builtin_mul_overflow(number, unit, out_bytes) &&
+           *out_bytes > 0;
+}
+
 tenon_status tn_null_argument(tenon_error *error, const char *function)
 {
     return tn_error(error, TENON_INVALID_ARGUMENT, "%s() was given NULL for an argument that it needs",

@@ -16,4 +16,7 @@ bool tn_parse_number(const char *text, int least, int most, int *out_number);
 
 tenon_status tn_null_argument(tenon_error *error, const char *function);
 
+/* Reads a positive count of bytes, which may end in "MB" or "GB". */
+bool tn_parse_bytes(const char *text, size_t *out_bytes);
+
 #endif

@@ -6,7 +6,7 @@
 
 typedef struct tn_profile {
     /* The steps of the variant that was profiled last. */
-    const tn_variant *variant;
+    tn_variant *variant; /* a reference, as the events hold its names */
     tn_arena arena;
     const tenon_event *steps;
 
@@ -36,7 +36,7 @@ static void describe_steps(void *argument)
 {
     const tenon_context *context = argument;
     context->profile->steps = tn_describe_steps(&context->profile->arena, context->variant);
-    context->profile->variant = context->variant;
+    context->profile->variant = tn_variant_retain(context->variant);
 }
 
 static tenon_status prepare_for_event(tenon_context *context, tenon_error *error)
@@ -47,6 +47,7 @@ static tenon_status prepare_for_event(tenon_context *context, tenon_error *error
     if (profile->variant != context->variant) {
         tn_arena_free(&profile->arena);
         profile->arena = (tn_arena){0};
+        tn_variant_release(profile->variant);
         profile->variant = NULL;
         TN_CHECK(tn_try(&profile->arena, describe_steps, context, error));
     }
@@ -100,6 +101,7 @@ void tn_free_profile(tenon_context *context)
     if (clock->release)
         clock->release(context->stream, profile->stamps.items, profile->stamps.capacity);
     tn_arena_free(&profile->arena);
+    tn_variant_release(profile->variant);
     tn_free(profile->events.items);
     tn_free(profile->stamps.items);
     tn_free(profile);

@@ -75,11 +75,12 @@ static tenon_status add_state(tenon_program *program, const char *input_name, co
 
 static tenon_status read_options(tenon_program *program, const tenon_option *options, tenon_error *error)
 {
-    enum { STRICT, DISABLE, PRECISION, RECOMPUTE, STATE, OPTION_COUNT };
+    enum { STRICT, DISABLE, PRECISION, RECOMPUTE, MEMORY_LIMIT, STATE, OPTION_COUNT };
     const char *values[OPTION_COUNT];
-    TN_CHECK(tn_read_options(
-        options, (const char *[]){"strict", "disable", "precision", "recompute", (STATE_PREFIX "INPUT")},
-        OPTION_COUNT, values, error));
+    TN_CHECK(tn_read_options(options,
+                             (const char *[]){"strict", "disable", "precision", "recompute", "memory_limit",
+                                              (STATE_PREFIX "INPUT")},
+                             OPTION_COUNT, values, error));
     program->strict = values[STRICT] && strcmp(values[STRICT], "true") == 0;
     if (values[STRICT] && !program->strict && strcmp(values[STRICT], "false") != 0)
         return tn_error(error, TENON_INVALID_ARGUMENT,
@@ -88,6 +89,13 @@ static tenon_status read_options(tenon_program *program, const tenon_option *opt
     if (values[RECOMPUTE] && !program->recomputes_blocks && strcmp(values[RECOMPUTE], "cheap") != 0)
         return tn_error(error, TENON_INVALID_ARGUMENT,
                         "\"recompute\" must be \"cheap\" or \"blocks\", not \"%.100s\"", values[RECOMPUTE]);
+    program->memory_limit = SIZE_MAX;
+    if (values[MEMORY_LIMIT] && !tn_parse_bytes(values[MEMORY_LIMIT], &program->memory_limit))
+        return tn_error(
+            error, TENON_INVALID_ARGUMENT,
+            "\"memory_limit\" must be a positive number of bytes, or like \"512MB\" or \"2GB\", not "
+            "\"%.100s\"",
+            values[MEMORY_LIMIT]);
     for (; options && options->key; options++) {
         if (strncmp(options->key, STATE_PREFIX, strlen(STATE_PREFIX)) == 0)
             TN_CHECK(add_state(program, options->key + strlen(STATE_PREFIX),
@@ -110,6 +118,16 @@ static void index_names(void *argument)
                         &graph->outputs[i]);
 }
 
+/* A cancel check runs under this lock and may call Tenon, so a thread that holds it is told so. */
+static void start_compiling_lock(tenon_program *program)
+{
+    pthread_mutexattr_t attributes;
+    pthread_mutexattr_init(&attributes);
+    pthread_mutexattr_settype(&attributes, PTHREAD_MUTEX_ERRORCHECK);
+    pthread_mutex_init(&program->compiling, &attributes);
+    pthread_mutexattr_destroy(&attributes);
+}
+
 tenon_status tn_create_program(tenon_model *model, tenon_device *device, const tenon_option *options,
                                tenon_program **out_program, tenon_error *error)
 {
@@ -119,7 +137,8 @@ tenon_status tn_create_program(tenon_model *model, tenon_device *device, const t
     program->references = 1;
     program->model = tn_model_retain(model);
     program->device = program->weights.device = tn_device_retain(device);
-    pthread_mutex_init(&program->compiling, NULL);
+    start_compiling_lock(program);
+    tn_cache_start(&program->variants);
 
     tenon_status status = tn_try(&program->arena, index_names, program, error);
     if (status == TENON_OK)
@@ -152,10 +171,7 @@ void tenon_program_free(tenon_program *program)
 {
     if (!program || --program->references > 0)
         return;
-    for (tn_variant *variant = program->newest, *older; variant; variant = older) {
-        older = variant->older;
-        tn_variant_free(variant);
-    }
+    tn_cache_finish(&program->variants);
     tn_weights_free(&program->weights);
     tn_arena_free(&program->arena);
     pthread_mutex_destroy(&program->compiling);
@@ -166,8 +182,20 @@ void tenon_program_free(tenon_program *program)
 
 size_t tenon_program_variant_count(tenon_program *program)
 {
-    size_t count = 0;
-    for (const tn_variant *variant = program->newest; variant; variant = variant->older)
-        count++;
-    return count;
+    return (size_t)program->variants.added_count;
+}
+
+void tenon_program_trim(tenon_program *program)
+{
+    tn_cache_clear(&program->variants);
+    if (pthread_mutex_trylock(&program->compiling) == 0) {
+        if (program->live_variant_count == 0)
+            tn_weights_free(&program->weights);
+        pthread_mutex_unlock(&program->compiling);
+    }
+    tn_device *device = program->device;
+    if (device->methods->trim)
+        device->methods->trim(device);
+    tn_pool_drop_spares(&device->pool);
+    tn_pool_drop_spares(&device->host_pool);
 }

@@ -5,6 +5,7 @@
 #include "device/weights.h"
 #include "onnx/import.h"
 #include "passes/passes.h"
+#include "runtime/cache.h"
 
 enum { TN_PASS_SIMPLIFY = 1, TN_PASS_RECOGNISE = 2, TN_PASS_FUSE = 4, TN_PASS_GRAPHS = 8 };
 
@@ -23,6 +24,7 @@ typedef struct tn_request {
     int output_count;
     tn_gradient_request gradients;
     bool evaluates; /* see tn_builder */
+    bool ignores_cancelling;
 
     /* Copies a small input's elements to dense host memory. */
     tenon_status (*read_input)(void *closure, int index, void *elements, tenon_error *error);
@@ -39,10 +41,13 @@ typedef struct tn_expected_input {
 } tn_expected_input;
 
 /* One compilation of the model, which serves every run whose request matches and whose guards hold. It
- * lies in its own arena, and does not change once it is published. */
+ * lies in its own arena. Once it is published, only its atomic fields change. */
 typedef struct tn_variant {
     tn_arena *arena;
-    struct tn_variant *older;
+    tenon_program *program; /* which outlives it */
+    atomic_int references;
+    uint64_t serial; /* see cache.h */
+    _Atomic uint64_t last_use;
     tn_sizes *sizes;
     tn_expected_input *inputs;
     const int *outputs;
@@ -73,6 +78,7 @@ struct tenon_program {
     tn_dtype rounded_dtype; /* for the operands of heavy float32 primitives, or TENON_UNDEFINED */
     bool allows_tf32;
     bool recomputes_blocks;
+    size_t memory_limit; /* of one run, or SIZE_MAX */
     int state_count;
     tn_state_pair *states;
     tn_arena arena;
@@ -80,9 +86,11 @@ struct tenon_program {
 
     pthread_mutex_t compiling; /* guards `weights`, and publishing a variant */
     tn_weights weights;
-    _Atomic(tn_variant *) newest;
+    tn_variant_cache variants;
+    atomic_int live_variant_count; /* those that have left the cache included */
     atomic_bool has_warned;
-    atomic_uint context_count; /* ever made, so that each has random numbers of its own */
+    char warning[sizeof(tenon_error)]; /* a copy, as its variant may be dropped */
+    atomic_uint context_count;         /* ever made, so that each has random numbers of its own */
 };
 
 /* tenon_compile(), refusing no operator. */
@@ -113,10 +121,11 @@ tenon_status tn_check_destination(const tn_device *device, const char *role, con
 tenon_status tn_unknown_name(const char *role, const char *name, const tn_onnx_value *values, int count,
                              tenon_error *error);
 
-/* Compiles a variant for the request; the caller holds `compiling`. */
+/* Compiles a variant for the request, with one reference; the caller holds `compiling`. */
 tenon_status tn_compile_variant(tenon_program *program, const tn_request *request, tn_variant **out_variant,
                                 tenon_error *error);
-void tn_variant_free(tn_variant *variant);
+tn_variant *tn_variant_retain(tn_variant *variant);
+void tn_variant_release(tn_variant *variant); /* accepts NULL */
 
 /* A compilation that only a report sees. It stops before any kernel is compiled or any weight is placed, and
  * an input that is missing from the request is taken as unknown. */

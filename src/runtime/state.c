@@ -87,8 +87,8 @@ static tenon_status make_room(tenon_context *context, tn_state *state, const tn_
     if (count < 0)
         return tn_size_error(error, NULL);
     state->next = (tn_room){.axis = growth->axis, .capacity = shape[growth->axis]};
-    TN_CHECK(
-        tn_pool_take(&context->device->pool, (size_t)(count * element_bytes), &state->next.block, error));
+    TN_CHECK(tn_take_block(context, &context->device->pool, (size_t)(count * element_bytes),
+                           &state->next.block, error));
     return move_in(context, growth->input, old, &state->next, error);
 }
 

@@ -18,7 +18,7 @@ tenon_status tn_borrow(tenon_context *context, tenon_memory memory, size_t bytes
                        tenon_error *error)
 {
     tn_block *block;
-    TN_CHECK(tn_pool_take(pool_for(context->device, memory), bytes, &block, error));
+    TN_CHECK(tn_take_block(context, pool_for(context->device, memory), bytes, &block, error));
     tn_hold(context, block);
     *out_memory = block->memory;
     return TENON_OK;
@@ -148,7 +148,8 @@ tenon_status tn_place_output(tenon_context *context, int index, tn_value value, 
     if (wanted->data)
         TN_CHECK(check_supplied_output(wanted, &pending->made, error));
     if (!wanted->data || !is_usable_in_place(device, wanted) || spoils_an_input(context, index, wanted)) {
-        TN_CHECK(tn_pool_take(&device->pool, tn_tensor_bytes(&pending->made), &pending->block, error));
+        TN_CHECK(
+            tn_take_block(context, &device->pool, tn_tensor_bytes(&pending->made), &pending->block, error));
         pending->made.data = pending->block->memory;
     }
     pending->placed = true;
@@ -178,8 +179,8 @@ static tenon_status collect_output(tenon_context *context, int index, tenon_erro
     if ((pending->made.dtype == TENON_STRING ? TENON_MEMORY_HOST : wanted->memory) != pending->made.memory) {
         tn_hold(context, pending->block);
         pending->block = NULL;
-        TN_CHECK(tn_pool_take(&context->device->host_pool, tn_tensor_bytes(&pending->made), &pending->block,
-                              error));
+        TN_CHECK(tn_take_block(context, &context->device->host_pool, tn_tensor_bytes(&pending->made),
+                               &pending->block, error));
         TN_CHECK(tn_copy(context, &pending->made, pending->block->memory, TENON_MEMORY_HOST, error));
         pending->result.data = pending->block->memory;
         pending->result.memory = TENON_MEMORY_HOST;

@@ -6,6 +6,10 @@
 
 #define MOST_SHAPES_LISTED 6
 
+/* The memory that compiling may take: the program's limit for a run, but within these. */
+#define LEAST_COMPILING_BYTES ((size_t)256e6)
+#define MOST_COMPILING_BYTES ((size_t)4e9)
+
 typedef struct compilation {
     tenon_program *program;
     const tn_request *request;
@@ -255,10 +259,17 @@ static void compile(void *argument)
 {
     compilation *c = argument;
     const tn_target *target = c->program->device->target;
+    size_t limit = c->program->memory_limit;
+    c->arena->byte_limit = limit < LEAST_COMPILING_BYTES  ? LEAST_COMPILING_BYTES
+                           : limit > MOST_COMPILING_BYTES ? MOST_COMPILING_BYTES
+                                                          : limit;
+    c->arena->is_cancellable = !c->request->ignores_cancelling;
     tn_variant *variant = c->variant = TN_NEW(c->arena, tn_variant, 1);
     if (c->study)
         c->study->variant = variant;
     variant->arena = c->arena;
+    variant->program = c->program;
+    variant->references = 1;
     variant->sizes = tn_sizes_create(c->arena);
     variant->inputs = TN_NEW(c->arena, tn_expected_input, c->program->model->graph.input_count);
     variant->output_count = c->request->output_count;
@@ -290,15 +301,27 @@ static void compile(void *argument)
         plan(c);
 }
 
-static void free_arena(tn_arena *arena)
+static void free_arena(tn_device *device, tn_arena *arena)
 {
+    if (device->methods->forget)
+        device->methods->forget(device, arena);
     tn_arena_free(arena);
     tn_free(arena);
 }
 
-void tn_variant_free(tn_variant *variant)
+tn_variant *tn_variant_retain(tn_variant *variant)
 {
-    free_arena(variant->arena);
+    variant->references++;
+    return variant;
+}
+
+void tn_variant_release(tn_variant *variant)
+{
+    if (!variant || --variant->references > 0)
+        return;
+    tenon_program *program = variant->program;
+    free_arena(program->device, variant->arena);
+    program->live_variant_count--;
 }
 
 tenon_status tn_compile_variant(tenon_program *program, const tn_request *request, tn_variant **out_variant,
@@ -308,11 +331,15 @@ tenon_status tn_compile_variant(tenon_program *program, const tn_request *reques
     if (!c.arena)
         return tn_out_of_memory(error);
     tenon_status status = tn_try(c.arena, compile, &c, error);
-    if (status == TENON_OK)
-        *out_variant = c.variant;
-    else
-        free_arena(c.arena);
-    return status;
+    if (status == TENON_OUT_OF_MEMORY)
+        tn_error_prepend(error, "cannot compile the model: ");
+    if (status != TENON_OK) {
+        free_arena(program->device, c.arena);
+        return status;
+    }
+    program->live_variant_count++;
+    *out_variant = c.variant;
+    return TENON_OK;
 }
 
 void tn_study_variant(tn_arena *arena, tenon_program *program, const tn_request *request, tn_study *study)

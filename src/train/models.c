@@ -1,5 +1,6 @@
 /* The models that the trainer runs, which are put together in memory. */
 #include "base/text.h"
+#include "runtime/context.h"
 #include "train/trainer.h"
 
 typedef TN_LIST(tn_onnx_value) value_list;
@@ -182,6 +183,8 @@ tenon_status tn_open_formula(tn_device *device, const tn_onnx_op *row, const cha
         status = tenon_compile(f.model, device, NULL, &program, error);
     if (status == TENON_OK)
         status = tenon_context_create(program, out_context, error);
+    if (status == TENON_OK)
+        (*out_context)->ignores_cancelling = true; /* half an update could not be undone */
     tenon_program_free(program);
     tenon_model_free(f.model);
     return status;

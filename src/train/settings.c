@@ -56,6 +56,7 @@ static const option_row rows[] = {
     {"recompute", FOR_COMPILER},
     {"strict", FOR_COMPILER},
     {"disable", FOR_COMPILER},
+    {"memory_limit", FOR_COMPILER},
 };
 
 bool tn_is_compile_option(const char *key)

@@ -122,15 +122,16 @@ def test_nested_loops_that_grow(device):
     check(model_of(SIGNATURE, outer), device, *trips(4, 0, 6))
 
 
-def test_growing_loops_that_are_nested_too_deep_are_refused():
+def test_growing_loops_that_are_nested_deeply():
     text = "w0 = Concat<axis = 0>(v0, x)"
     for k in range(20):
         body = f"b (int64 i{k}, bool on{k}, v{k}) => (on{k}, w{k}) {{ {text} }}"
         text = f"w{k + 1} = Loop<body = {body}>(n, yes, v{k + 1})"
     model = model_of(SIGNATURE, f"v20 = Identity(x) {text} y = Identity(w20)")
-    with pytest.raises(tenon.UnsupportedError, match="nest them less"):
-        tenon.InferenceSession(model, "cpu").run(None, trips(1)[0])
-    assert tenon.explain(model, "cpu").verdict == "cannot_run"
+    (feed,) = trips(1)
+    (y,) = tenon.InferenceSession(model, "cpu").run(None, feed)
+    np.testing.assert_array_equal(y, np.concatenate([feed["x"]] * 2))
+    assert tenon.explain(model, "cpu").verdict == "runs"
 
 
 def test_a_stack_whose_shape_comes_from_the_body(device):

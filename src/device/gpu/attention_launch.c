@@ -169,7 +169,7 @@ tenon_status tn_gpu_find_attention_code(tn_gpu_stream *stream, tn_gpu_attention_
     if (!code->ready[width]) {
         tn_gpu_kernel kernel = code->kernel, *kernels = &kernel;
         if (!kernel.function || width != TN_INDEX_32)
-            TN_CHECK(tn_gpu_load_kernels(stream->gpu, &kernels, 1, width, error));
+            TN_CHECK(tn_gpu_load_kernels(stream->gpu, stream->plan_arena, &kernels, 1, width, error));
         CUresult result = cuda->cuFuncSetAttribute(
             kernel.function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes);
         TN_CHECK(tn_cuda_check(cuda, result, "reserve shared memory for attention", error));

@@ -35,7 +35,7 @@ static tenon_status queue_strided(tn_gpu_stream *stream, strided_copy *copy, ten
 {
     if (!stream->strided_copy) {
         tn_gpu_kernel kernel = {"#include \"strided_copy.cu\"\n"}, *kernels = &kernel;
-        TN_CHECK(tn_gpu_load_kernels(stream->gpu, &kernels, 1, TN_INDEX_64, error));
+        TN_CHECK(tn_gpu_load_kernels(stream->gpu, NULL, &kernels, 1, TN_INDEX_64, error));
         stream->strided_copy = kernel.function;
     }
     int64_t work = tn_divide_up(copy->count, TN_GPU_BLOCK_THREADS);

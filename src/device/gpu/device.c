@@ -101,7 +101,8 @@ static void prepare(tn_device *device, tn_plan *plan, tn_weights *weights)
         }
     }
     tenon_error error;
-    if (tn_gpu_load_kernels((tn_gpu *)device, kernels.items, kernels.count, TN_INDEX_32, &error) != TENON_OK)
+    if (tn_gpu_load_kernels((tn_gpu *)device, plan->arena, kernels.items, kernels.count, TN_INDEX_32,
+                            &error) != TENON_OK)
         tn_raise_error(plan->arena, &error);
 }
 
@@ -167,6 +168,7 @@ static tenon_status queue_step(tn_stream *stream, const tn_step *step, const tn_
 
 static tenon_status launch(tn_stream *stream, const tn_step *step, const tn_frame *frame, tenon_error *error)
 {
+    ((tn_gpu_stream *)stream)->plan_arena = frame->plan->arena;
     tenon_status status = queue_step(stream, step, frame, error);
     if (frame->plan->forgoes_graphs)
         tn_gpu_forgo_graph((tn_gpu_stream *)stream);
@@ -195,6 +197,8 @@ static const tn_device_methods methods = {
     .free = free_memory,
     .upload_weight = upload_weight,
     .prepare = prepare,
+    .forget = tn_gpu_forget,
+    .trim = tn_gpu_trim,
     .print_kernels = print_kernels,
     .open_stream = tn_gpu_open_stream,
     .close_stream = tn_gpu_close_stream,

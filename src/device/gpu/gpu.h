@@ -32,6 +32,7 @@ typedef struct tn_gpu {
     int own_architecture; /* the same, unless the option "isa" names an older one */
     int processor_count, warp_threads;
     struct tn_gpu_modules *modules;
+    _Atomic uint64_t unloaded_count; /* of modules, whose handles the driver may then use again */
 } tn_gpu;
 
 /* As `fault` in kernels/loops.cuh. */
@@ -55,6 +56,7 @@ typedef struct tn_gpu_stream {
     CUstream own_queue;
     CUstream queue; /* that of the run in progress. Work reaches it through commands.h */
     struct tn_gpu_commands *commands;
+    const tn_arena *plan_arena; /* of the step being launched, which holds any kernel that it loads */
 
     /* On the device, in one allocation. One piece of work at a time uses the scratch memory. */
     void *scratch;

@@ -50,6 +50,12 @@ static bool was_seen(tn_gpu_graphs *graphs, uint64_t hash)
 CUgraphExec tn_gpu_find_graph(tn_gpu_stream *stream, tn_gpu_graphs *graphs, tn_gpu_call *issue,
                               const void *list, size_t bytes)
 {
+    /* A list of the same bytes may now mean other kernels. */
+    uint64_t unloaded_count = stream->gpu->unloaded_count;
+    for (int i = 0; graphs->unloaded_count != unloaded_count && i < TN_GPU_GRAPH_COUNT; i++)
+        drop(&stream->gpu->cuda, &graphs->kept[i]);
+    graphs->unloaded_count = unloaded_count;
+
     tn_gpu_graph *stalest = graphs->kept;
     for (tn_gpu_graph *entry = graphs->kept; entry < graphs->kept + TN_GPU_GRAPH_COUNT; entry++) {
         if (entry->bytes == bytes && memcmp(entry->list, list, bytes) == 0) {

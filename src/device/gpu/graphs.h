@@ -18,6 +18,7 @@ typedef struct tn_gpu_graphs {
     CUstream capturing_queue;
     tn_gpu_graph kept[TN_GPU_GRAPH_COUNT];
     uint64_t use_count;
+    uint64_t unloaded_count; /* the GPU's, when these were captured */
 
     /* The hashes of the latest lists that had no graph. They are no more than the graphs, so a cycle that
      * is too long to keep is never captured. */

@@ -66,20 +66,21 @@ static void print_another_form(void *argument)
     assert(parameters.fields.count == job->loops->parameters.fields.count);
 }
 
-static tenon_status load_form(tn_gpu *gpu, const tn_gpu_loops *loops, tn_gpu_form form, tn_index_width width,
-                              CUfunction *out_function, tenon_error *error)
+static tenon_status load_form(tn_gpu_stream *stream, const tn_gpu_loops *loops, tn_gpu_form form,
+                              tn_index_width width, CUfunction *out_function, tenon_error *error)
 {
     printing job = {loops, form};
     tenon_status status = tn_try(&job.arena, print_another_form, &job, error);
     if (status == TENON_OK)
-        status = tn_gpu_load_kernels(gpu, &(tn_gpu_kernel *){&job.code}, 1, width, error);
+        status = tn_gpu_load_kernels(stream->gpu, stream->plan_arena, &(tn_gpu_kernel *){&job.code}, 1, width,
+                                     error);
     tn_arena_free(&job.arena);
     *out_function = job.code.function;
     return status;
 }
 
-static tenon_status find_form(tn_gpu *gpu, const tn_gpu_loops *loops, tn_gpu_form form, tn_index_width width,
-                              CUfunction *out_function, tenon_error *error)
+static tenon_status find_form(tn_gpu_stream *stream, const tn_gpu_loops *loops, tn_gpu_form form,
+                              tn_index_width width, CUfunction *out_function, tenon_error *error)
 {
     uint64_t key = key_of(form, width);
     if (key == key_of(loops->form, TN_INDEX_32) && (*out_function = loops->code.function))
@@ -93,7 +94,7 @@ static tenon_status find_form(tn_gpu *gpu, const tn_gpu_loops *loops, tn_gpu_for
     }
     if (entry && (*out_function = atomic_load(&entry->function)))
         return TENON_OK;
-    TN_CHECK(load_form(gpu, loops, form, width, out_function, error));
+    TN_CHECK(load_form(stream, loops, form, width, out_function, error));
     if (entry)
         atomic_store(&entry->function, *out_function);
     return TENON_OK;
@@ -133,7 +134,7 @@ tenon_status tn_gpu_launch_loops(tn_gpu_stream *stream, const tn_gpu_loops *loop
     tn_gpu_form form = tn_gpu_choose_form(study, &nest, stream->gpu->architecture, frame);
     tn_index_width width = tn_gpu_fits_32_bits(study->kernel, frame->bindings) ? TN_INDEX_32 : TN_INDEX_64;
     CUfunction function;
-    TN_CHECK(find_form(stream->gpu, loops, form, width, &function, error));
+    TN_CHECK(find_form(stream, loops, form, width, &function, error));
 
     arguments given;
     size_t bytes = sizeof(uint64_t) *

@@ -193,7 +193,8 @@ tenon_status tn_gpu_launch_matvec(tn_gpu_stream *stream, const tn_gpu_matvec *ma
     tn_gpu_kernel code = matvec->code;
     if (!tn_gpu_fits_32_bits(matvec->prologue.kernel, frame->bindings) ||
         !tn_gpu_fits_32_bits(matvec->epilogue.kernel, frame->bindings))
-        TN_CHECK(tn_gpu_load_kernels(stream->gpu, &(tn_gpu_kernel *){&code}, 1, TN_INDEX_64, error));
+        TN_CHECK(tn_gpu_load_kernels(stream->gpu, stream->plan_arena, &(tn_gpu_kernel *){&code}, 1,
+                                     TN_INDEX_64, error));
 
     const tn_operand *a = &step->operands[0], *b = &step->operands[1];
     arguments given;

@@ -17,19 +17,35 @@
 
 #define BUCKET_COUNT 256
 
+/* Modules that no plan holds stay loaded up to this many, since the next plan often wants the same. */
+#define MOST_IDLE_MODULES 32
+
 /* A kernel under its key, or a module under the digest of its image. */
 typedef struct entry {
     struct entry *next;
     tn_digest digest;
+
     CUfunction function;
+    struct entry *home; /* the function's module */
+
     CUmodule module;
+    int hold_count;
+    uint64_t idle_since;
 } entry;
+
+typedef struct hold {
+    struct hold *next;
+    const tn_arena *holder;
+    entry *module;
+} hold;
 
 struct tn_gpu_modules {
     pthread_mutex_t mutex;
     tn_gpu_compiler compiler;
     tn_disk_cache disk;
     entry *buckets[BUCKET_COUNT];
+    hold *holds;
+    uint64_t release_count;
 };
 
 typedef struct batch {
@@ -43,6 +59,7 @@ typedef struct batch {
 /* One call of tn_gpu_load_kernels(). */
 typedef struct loading {
     tn_gpu *gpu;
+    const tn_arena *holder;
     tn_gpu_kernel *const *kernels;
     int count;
     tn_index_width width;
@@ -83,12 +100,14 @@ static CUresult load_module(tn_gpu *gpu, entry *module, const void *image)
     return result;
 }
 
-static CUresult find_function(tn_gpu *gpu, entry *kernel, const entry *module)
+static CUresult find_function(tn_gpu *gpu, entry *kernel, entry *module)
 {
     CUfunction function;
     CUresult result = gpu->cuda.cuModuleGetFunction(&function, module->module, name_of(kernel).text);
-    if (result == CUDA_SUCCESS)
+    if (result == CUDA_SUCCESS) {
         kernel->function = function;
+        kernel->home = module;
+    }
     return result;
 }
 
@@ -179,6 +198,22 @@ static tenon_status load_batch(tn_gpu *gpu, const batch *compiled, tenon_error *
     return TENON_OK;
 }
 
+static tenon_status add_hold(struct tn_gpu_modules *modules, const tn_arena *holder, entry *module,
+                             tenon_error *error)
+{
+    hold *own = modules->holds;
+    while (own && (own->holder != holder || own->module != module))
+        own = own->next;
+    if (own)
+        return TENON_OK;
+    if (!(own = tn_allocate(sizeof *own)))
+        return tn_out_of_memory(error);
+    *own = (hold){modules->holds, holder, module};
+    modules->holds = own;
+    module->hold_count++;
+    return TENON_OK;
+}
+
 static tenon_status load_all(loading *job, tenon_error *error)
 {
     TN_CHECK(tn_try(&job->arena, gather_batches, job, error));
@@ -190,16 +225,18 @@ static tenon_status load_all(loading *job, tenon_error *error)
     }
     for (int i = 0; i < job->batch_count; i++)
         TN_CHECK(load_batch(job->gpu, &job->batches[i], error));
-    for (int i = 0; i < job->count; i++)
+    for (int i = 0; i < job->count; i++) {
+        TN_CHECK(add_hold(job->gpu->modules, job->holder, job->entries[i]->home, error));
         job->kernels[i]->function = job->entries[i]->function;
+    }
     return TENON_OK;
 }
 
-tenon_status tn_gpu_load_kernels(tn_gpu *gpu, tn_gpu_kernel *const *kernels, int count, tn_index_width width,
-                                 tenon_error *error)
+tenon_status tn_gpu_load_kernels(tn_gpu *gpu, const tn_arena *holder, tn_gpu_kernel *const *kernels,
+                                 int count, tn_index_width width, tenon_error *error)
 {
     TN_CHECK(tn_gpu_enter(gpu, error));
-    loading job = {gpu, kernels, count, width};
+    loading job = {gpu, holder, kernels, count, width};
     pthread_mutex_lock(&gpu->modules->mutex);
     tenon_status status = load_all(&job, error);
     pthread_mutex_unlock(&gpu->modules->mutex);
@@ -209,6 +246,81 @@ tenon_status tn_gpu_load_kernels(tn_gpu *gpu, tn_gpu_kernel *const *kernels, int
     tn_gpu_leave(gpu);
     return status;
 }
+
+/* ---- Unloading ---- */
+
+static void drop_holds(struct tn_gpu_modules *modules, const tn_arena *holder)
+{
+    for (hold **link = &modules->holds, *own; (own = *link);) {
+        if (own->holder != holder) {
+            link = &own->next;
+            continue;
+        }
+        own->module->hold_count--;
+        own->module->idle_since = ++modules->release_count;
+        *link = own->next;
+        tn_free(own);
+    }
+}
+
+/* The module that has been idle for longest, if more than `kept_count` are. */
+static entry *find_excess(const struct tn_gpu_modules *modules, int kept_count)
+{
+    entry *stalest = NULL;
+    for (int i = 0; i < BUCKET_COUNT; i++) {
+        for (entry *own = modules->buckets[i]; own; own = own->next) {
+            if (!own->module || own->hold_count)
+                continue;
+            kept_count--;
+            stalest = stalest && stalest->idle_since <= own->idle_since ? stalest : own;
+        }
+    }
+    return kept_count < 0 ? stalest : NULL;
+}
+
+/* Also drops the module's kernels, and entries that a failure left empty. */
+static void unload(tn_gpu *gpu, entry *module)
+{
+    gpu->unloaded_count++;
+    gpu->cuda.cuModuleUnload(module->module);
+    for (int i = 0; i < BUCKET_COUNT; i++) {
+        for (entry **link = &gpu->modules->buckets[i], *own; (own = *link);) {
+            if (own != module && (own->module || (own->home && own->home != module))) {
+                link = &own->next;
+                continue;
+            }
+            *link = own->next;
+            if (own != module)
+                tn_free(own);
+        }
+    }
+    tn_free(module);
+}
+
+static void let_go(tn_gpu *gpu, const tn_arena *holder, int kept_count)
+{
+    pthread_mutex_lock(&gpu->modules->mutex);
+    if (holder)
+        drop_holds(gpu->modules, holder);
+    if (tn_gpu_enter(gpu, NULL) == TENON_OK) {
+        for (entry *module; (module = find_excess(gpu->modules, kept_count));)
+            unload(gpu, module);
+        tn_gpu_leave(gpu);
+    }
+    pthread_mutex_unlock(&gpu->modules->mutex);
+}
+
+void tn_gpu_forget(tn_device *device, const tn_arena *arena)
+{
+    let_go((tn_gpu *)device, arena, MOST_IDLE_MODULES);
+}
+
+void tn_gpu_trim(tn_device *device)
+{
+    let_go((tn_gpu *)device, NULL, 0);
+}
+
+/* ---- Opening and closing ---- */
 
 tenon_status tn_gpu_open_modules(tn_gpu *gpu, tenon_error *error)
 {
@@ -226,6 +338,7 @@ void tn_gpu_close_modules(tn_gpu *gpu)
     struct tn_gpu_modules *modules = gpu->modules;
     if (!modules)
         return;
+    drop_holds(modules, NULL);
     bool entered = tn_gpu_enter(gpu, NULL) == TENON_OK;
     for (int i = 0; i < BUCKET_COUNT; i++) {
         for (entry *next = modules->buckets[i], *old; (old = next); tn_free(old)) {

@@ -86,8 +86,8 @@ tenon_status tn_gpu_launch_scatter(tn_gpu_stream *stream, const tn_step *step, c
     tn_gpu_routine code = *(const tn_gpu_routine *)step->prepared;
     bool is_wide = tn_max(count, row_count) * columns > INT32_MAX;
     if (is_wide)
-        TN_CHECK(tn_gpu_load_kernels(stream->gpu, (tn_gpu_kernel *[]){&code.grouping, &code.main}, 2,
-                                     TN_INDEX_64, error));
+        TN_CHECK(tn_gpu_load_kernels(stream->gpu, stream->plan_arena,
+                                     (tn_gpu_kernel *[]){&code.grouping, &code.main}, 2, TN_INDEX_64, error));
 
     sorting sort = {.rows = tn_gpu_access_address(frame, &rows->access, rows->dtype), .count = count};
     TN_CHECK(queue_sort(stream, code.grouping.function, row_count, is_wide ? 8 : 4, &sort, error));

@@ -50,7 +50,8 @@ tenon_status tn_gpu_launch_sort(tn_gpu_stream *stream, const tn_step *step, cons
     tn_gpu_kernel code = ((const tn_gpu_routine *)step->prepared)->main;
     bool is_wide = job.rows * job.length > INT32_MAX / 2; /* tiles pad a row to less than twice its length */
     if (is_wide)
-        TN_CHECK(tn_gpu_load_kernels(stream->gpu, (tn_gpu_kernel *[]){&code}, 1, TN_INDEX_64, error));
+        TN_CHECK(tn_gpu_load_kernels(stream->gpu, stream->plan_arena, (tn_gpu_kernel *[]){&code}, 1,
+                                     TN_INDEX_64, error));
     size_t list_bytes = (size_t)(job.rows * job.row_pitch) * (is_wide || x->dtype != TN_F32 ? 16 : 8);
     CUdeviceptr spare = 0;
     if (job.covered < job.length) {

@@ -38,6 +38,7 @@ train:
 	$(RELEASE)/examples/train_llama examples/llama_loss/model.onnx examples/train_llama.txt build/trained_llama.onnx
 
 quick: SELECT := -m "not slow and not extra"
+test: build/oldest-onnxruntime/ready
 test quick: test-build models
 	cd build/test && ctest --parallel $(JOBS) --output-on-failure
 	$(PYTEST) tests/python $(SELECT) $(ARGS)
@@ -103,6 +104,11 @@ build/venv/ready: pyproject.toml
 	$(PYTHON) -m venv build/venv
 	$(TOOLS)/pip install --quiet uv
 	$(TOOLS)/uv pip install --quiet --system-certs --python $(TOOLS)/python --group dev
+	touch $@
+
+# The provider is tested in the oldest ONNX Runtime that it supports, as well as in the newest.
+build/oldest-onnxruntime/ready: build/venv/ready
+	$(TOOLS)/uv pip install --quiet --system-certs --python $(TOOLS)/python --target $(@D) --no-deps onnxruntime==1.24.1
 	touch $@
 
 build/cmocka/ready:

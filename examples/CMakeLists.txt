@@ -6,3 +6,9 @@ add_test(NAME example COMMAND llama_loss WORKING_DIRECTORY ${CMAKE_CURRENT_SOURC
 
 add_executable(train_llama train_llama.c)
 target_link_libraries(train_llama PRIVATE tenon m)
+
+# This one links to ONNX Runtime, which the build does not have, so it is only compiled.
+if(TENON_ONNXRUNTIME_HEADERS)
+  add_library(provider_example OBJECT provider.c)
+  target_include_directories(provider_example SYSTEM PRIVATE ${TENON_ONNXRUNTIME_HEADERS})
+endif()

@@ -80,7 +80,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # These need PyTorch, onnx or ONNX Runtime, which take long to import and which few callers have.
+    # These need PyTorch, onnx or ONNX Runtime, which few callers have.
     if name in ("torch", "backend", "ort"):
         return importlib.import_module(f"tenon.{name}")
     raise AttributeError(f"module 'tenon' has no attribute {name!r}")

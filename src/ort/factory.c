@@ -203,8 +203,8 @@ static OrtStatus *connect_to_host(const OrtApiBase *base)
     const char *version = base->GetVersionString();
     char *end;
     long major = strtol(version, &end, 10), minor = *end == '.' ? strtol(end + 1, NULL, 10) : 0;
-    tn_ort_release = major > 1 ? INT32_MAX : (int)minor;
-    const OrtApi *api = tn_ort_release >= TN_ORT_VERSION ? base->GetApi(TN_ORT_VERSION) : NULL;
+    int release = major > 1 ? INT32_MAX : (int)minor;
+    const OrtApi *api = release >= TN_ORT_VERSION ? base->GetApi(TN_ORT_VERSION) : NULL;
     if (!api) {
         char message[200];
         snprintf(message, sizeof message,
@@ -213,6 +213,7 @@ static OrtStatus *connect_to_host(const OrtApiBase *base)
         return base->GetApi(1)->CreateStatus(ORT_NOT_IMPLEMENTED, message);
     }
     tn_ort = api;
+    tn_ort_release = release;
     tn_ort_ep = api->GetEpApi();
     return NULL;
 }

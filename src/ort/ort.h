@@ -107,4 +107,8 @@ OrtStatus *tn_create_ort_stream(tn_ort_gpu *gpu, OrtSyncStreamImpl **out_stream)
 /* The caller releases the domain. */
 OrtStatus *tn_create_schemas(OrtCustomOpDomain **out_domain);
 
+/* Whether the node is of one of those operators, which nothing else can run. */
+struct tn_onnx_node;
+bool tn_has_own_schema(const struct tn_onnx_node *node);
+
 #endif

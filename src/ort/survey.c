@@ -7,8 +7,6 @@
 #include "ort/partition.h"
 #include "tenon/explain.h"
 
-#define NO_GUESS (-1)
-
 typedef struct survey {
     tn_partitioning *p;
     const tn_ort_part *part;
@@ -16,13 +14,18 @@ typedef struct survey {
     bool guesses;
 } survey;
 
-static void guess_ranks(const tn_ort_graph *graph, int rank)
+/* Indices, labels and lengths often have fewer axes than the floats that they go with. */
+typedef struct guess {
+    int of_floats, of_others;
+} guess;
+
+static void guess_ranks(const tn_ort_graph *graph, guess ranks)
 {
     static const int64_t shape[] = {-1, -1, -1, -1, -1};
     static const char *const names[] = {"", "", "", "", ""};
     for (int i = 0; i < graph->unranked.count; i++) {
         tenon_value_info *info = &graph->unranked.items[i]->info;
-        info->rank = rank;
+        info->rank = tn_is_float(info->dtype) ? ranks.of_floats : ranks.of_others;
         info->shape = shape;
         info->dim_names = names;
     }
@@ -108,7 +111,7 @@ static bool has_open_node(const survey *s)
 
 void tn_survey_part(tn_partitioning *p, const tn_ort_part *part)
 {
-    static const int ranks[] = {2, 4, 3, 1, 5, 0};
+    static const guess ranks[] = {{2, 2}, {4, 1}, {3, 2}, {2, 1}, {1, 1}, {5, 0}, {0, 0}};
     survey s = {p, part};
     ask_compiler(&s);
     s.guesses = true;
@@ -116,15 +119,15 @@ void tn_survey_part(tn_partitioning *p, const tn_ort_part *part)
         guess_ranks(&p->graph, ranks[i]);
         ask_compiler(&s);
     }
-    guess_ranks(&p->graph, NO_GUESS);
+    guess_ranks(&p->graph, (guess){-1, -1});
 
     /* A doubt may pass once the node that caused it is declined. And where nothing else may run a node, the
      * first run decides. */
     if (p->has_changed || p->provider->forbids_fallback)
         return;
     for (int i = 0; i < part->nodes.count; i++) {
-        const tn_candidate *candidate = &p->candidates[part->nodes.items[i]];
-        if (is_open(candidate))
-            tn_decline(p, part->nodes.items[i], "%s", candidate->doubt);
+        int n = part->nodes.items[i];
+        if (is_open(&p->candidates[n]) && !tn_has_own_schema(&p->graph.model->graph.nodes[n]))
+            tn_decline(p, n, "%s", p->candidates[n].doubt);
     }
 }

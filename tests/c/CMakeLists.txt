@@ -19,3 +19,9 @@ find_path(CUDA_HEADERS cublasLt.h HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/l
 if(CUDA_HEADERS)
   target_include_directories(test_cuda_declarations SYSTEM PRIVATE ${CUDA_HEADERS})
 endif()
+
+# A Python test links this one to ONNX Runtime.
+if(TENON_ONNXRUNTIME_HEADERS)
+  add_library(provider_loads OBJECT provider_loads.c)
+  target_include_directories(provider_loads SYSTEM PRIVATE ${TENON_ONNXRUNTIME_HEADERS})
+endif()

@@ -20,6 +20,7 @@ assert tenon.__file__.startswith(sys.prefix)
 assert tenon.__version__ == version("tenon-rt")
 assert files("tenon").joinpath("py.typed").is_file()
 session = tenon.InferenceSession(sys.argv[1], device="cpu")
+assert tenon.ort.get_library_path().startswith(sys.prefix)
 print(session.run(["loss"], json.loads(sys.argv[2]))[0])
 """
 

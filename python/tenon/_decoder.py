@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from tenon import _core
+from tenon import _core, _forks
 from tenon._errors import UnsupportedError
 from tenon._session import InferenceSession, _path_bytes
 
@@ -84,6 +84,11 @@ class Decoder:
         self._empty = {name: np.zeros(empty_shapes[name], _dtype(dtypes[name])) for name in state}
         self._cached: list[int] = []
         self._turn = threading.Lock()
+        _forks.repair_in_children(self)
+
+    def _repair_after_fork(self) -> None:
+        if self._turn.locked():
+            self._turn, self._cached = threading.Lock(), []
 
     @staticmethod
     def _choose_run_length(shapes: dict[str, Shape], has_cache: bool) -> int | None:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tenon import _compatibility, _core, _tensors
+from tenon import _compatibility, _core, _forks, _tensors
 from tenon._compatibility import ModelMetadata, NodeArg, Provider, RunOptions, SessionOptions
 from tenon._errors import Error, InvalidArgumentError
 
@@ -176,6 +176,12 @@ class InferenceSession:
         self._turn = threading.Lock() if state else None
         self._output_names = tuple(output.name for output in self.get_outputs())
         self._input_dtypes = _input_types(self._model)
+        if state:
+            _forks.repair_in_children(self)
+
+    def _repair_after_fork(self) -> None:
+        # A run that the fork cut short keeps its context, so the next one starts with no state.
+        self._turn = threading.Lock()
 
     def run(
         self,

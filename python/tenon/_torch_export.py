@@ -4,6 +4,7 @@ run's outputs into all that `forward` would have returned and changed."""
 import functools
 import gc
 import operator
+import os
 import random
 import threading
 import traceback
@@ -31,7 +32,13 @@ _SMALL_BUFFER = 1 << 16
 # Their hooks only compute, and so lose nothing by being traced.
 _KNOWN_HOOKS = ("torch.nn.", "transformers.")
 
-_one_trace_at_a_time = threading.Lock()  # A trace changes globals of PyTorch's.
+# A trace changes globals of PyTorch's, so a fork too waits for another thread's to end.
+_one_trace_at_a_time = threading.RLock()
+os.register_at_fork(
+    before=_one_trace_at_a_time.acquire,
+    after_in_parent=_one_trace_at_a_time.release,
+    after_in_child=_one_trace_at_a_time.release,
+)
 
 
 def _symbolic_shapes(trace: Trace, tensors: Sequence[Any]) -> list[list[Any]]:

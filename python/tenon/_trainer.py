@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from tenon import _compatibility, _core, _fit, _tensors
+from tenon import _compatibility, _core, _fit, _forks, _tensors
 from tenon._batches import Data, Feed, Feeds, Rows, positive
-from tenon._errors import InvalidArgumentError
+from tenon._errors import Error, InvalidArgumentError
 from tenon._optimizers import SGD, AdamW
 from tenon._session import ModelSource, _load, _path_bytes, _text, _thread_option
 from tenon._trainer_facts import Event, Progress, Weight
@@ -65,6 +65,19 @@ def _read_checkpoint_metadata(model: "_core._Model") -> tuple[dict[str, str], di
             case ["tenon.training", "note", name]:
                 notes[name] = value
     return options, notes
+
+
+class _LostTurn:
+    """Stands for the lock of a trainer whose weights a fork may have caught half updated."""
+
+    def __enter__(self) -> None:
+        raise Error(
+            "another thread was using this trainer when the process forked, so this process "
+            "cannot; make a new trainer here, or fork between calls"
+        )
+
+    def __exit__(self, *_: object) -> None:
+        pass
 
 
 class Trainer:
@@ -169,7 +182,8 @@ class Trainer:
         self._device = _core.open_device(_text(device, "device"), _thread_option(threads))
         self._trainer = _core.trainer_create(self._model, self._device, options)
         # Re-entrant, so that a signal handler may save a checkpoint.
-        self._turn = threading.RLock()
+        self._turn: threading.RLock | _LostTurn = threading.RLock()
+        _forks.repair_in_children(self)
         self._inputs = _core.trainer_inputs(self._trainer)
         optional = _core.model_values(self._model, _core.OPTIONAL_INPUT)
         self._input_dtypes = {name: dtype for name, dtype, _ in self._inputs + optional}
@@ -182,6 +196,12 @@ class Trainer:
         self._options = saved_options | {key.decode(): os.fsdecode(value) for key, value in options}
         if self._group:
             self._group.join(self._trainer)
+
+    def _repair_after_fork(self) -> None:
+        if isinstance(self._turn, _LostTurn) or not self._turn.acquire(blocking=False):
+            self._turn = _LostTurn()
+        else:
+            self._turn.release()
 
     # ---- Training ----
 

@@ -8,7 +8,8 @@
 
 typedef struct tn_thread_pool tn_thread_pool;
 
-/* The cores that this process may run on. */
+/* The cores that the calling thread may run on, or fewer if a container's quota allows less. It reads files.
+ */
 int tn_core_count(void);
 
 /* A pool of `thread_count` workers, counting the thread that hands it a job. */
@@ -19,9 +20,10 @@ int tn_thread_count(const tn_thread_pool *pool);
 /* `worker` is below the pool's thread count, and no two tasks of one job run at once with the same. */
 typedef void tn_task(void *job, int64_t index, int worker);
 
-/* Runs task(job, 0 .. task_count - 1) and waits for them all. Tasks are claimed in order by whichever
- * worker is free, so a result must not depend on `worker`. If the pool is serving another caller, or the
- * process has forked since it was made, the calling thread does every task itself. */
+/* Runs task(job, 0 .. task_count - 1) and waits for them all. They start in about that order. Worker w
+ * prefers the tasks w, w + threads, ..., but takes any when it is free: so a result must not depend on
+ * `worker` or on the order, and no task may wait for another. If the pool is serving another caller, the
+ * calling thread does every task itself. In a forked child, the first job starts the workers again. */
 void tn_parallel_for(tn_thread_pool *pool, int64_t task_count, tn_task *task, void *job);
 
 #endif

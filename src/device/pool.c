@@ -19,7 +19,7 @@
 void tn_pool_start(tn_pool *pool, tn_device *device, bool on_host)
 {
     *pool = (tn_pool){.device = device, .on_host = on_host};
-    pthread_mutex_init(&pool->mutex, NULL);
+    tn_mutex_start(&pool->mutex, TN_MUTEX_BRIEF);
 }
 
 static void destroy(tn_block *block)
@@ -34,7 +34,7 @@ static void destroy(tn_block *block)
 
 void tn_pool_drop_spares(tn_pool *pool)
 {
-    pthread_mutex_lock(&pool->mutex);
+    tn_lock(&pool->mutex);
     for (int size_class = 0; size_class < TN_POOL_CLASSES; size_class++) {
         for (tn_block *block; (block = pool->spare[size_class]);) {
             pool->spare[size_class] = block->next;
@@ -42,13 +42,13 @@ void tn_pool_drop_spares(tn_pool *pool)
         }
     }
     pool->spare_bytes = 0;
-    pthread_mutex_unlock(&pool->mutex);
+    tn_unlock(&pool->mutex);
 }
 
 void tn_pool_finish(tn_pool *pool)
 {
     tn_pool_drop_spares(pool);
-    pthread_mutex_destroy(&pool->mutex);
+    tn_mutex_finish(&pool->mutex);
 }
 
 static void *allocate(tn_pool *pool, size_t bytes)
@@ -87,7 +87,7 @@ static void count_as_used(tn_pool *pool, size_t bytes)
 static tenon_status take(tn_pool *pool, size_t bytes, int size_class, tn_block **out_block,
                          tenon_error *error)
 {
-    pthread_mutex_lock(&pool->mutex);
+    tn_lock(&pool->mutex);
     tn_block *block = size_class < 0 ? NULL : pool->spare[size_class];
     if (block) {
         pool->spare[size_class] = block->next;
@@ -95,15 +95,15 @@ static tenon_status take(tn_pool *pool, size_t bytes, int size_class, tn_block *
         count_as_used(pool, bytes);
         block->next = NULL;
     }
-    pthread_mutex_unlock(&pool->mutex);
+    tn_unlock(&pool->mutex);
     *out_block = block;
     if (block)
         return TENON_OK;
 
     TN_CHECK(create(pool, bytes, size_class, out_block, error));
-    pthread_mutex_lock(&pool->mutex);
+    tn_lock(&pool->mutex);
     count_as_used(pool, bytes);
-    pthread_mutex_unlock(&pool->mutex);
+    tn_unlock(&pool->mutex);
     return TENON_OK;
 }
 
@@ -149,7 +149,7 @@ void tn_pool_give_back(tn_block *block)
     tn_pool *pool = block->pool;
     bool kept = block->size_class >= 0;
     tn_pool_fence(block, 0);
-    pthread_mutex_lock(&pool->mutex);
+    tn_lock(&pool->mutex);
     pool->used_bytes -= block->bytes;
     if (kept) {
         block->next = pool->spare[block->size_class];
@@ -157,7 +157,7 @@ void tn_pool_give_back(tn_block *block)
         pool->spare_bytes += block->bytes;
     }
     bool too_many = pool->spare_bytes > SPARE_ALLOWANCE && pool->spare_bytes > pool->peak_bytes;
-    pthread_mutex_unlock(&pool->mutex);
+    tn_unlock(&pool->mutex);
     if (!kept)
         destroy(block);
     if (too_many)
@@ -174,8 +174,8 @@ void tn_pool_give_back_all(tn_block **list)
 
 size_t tn_pool_peak_bytes(tn_pool *pool)
 {
-    pthread_mutex_lock(&pool->mutex);
+    tn_lock(&pool->mutex);
     size_t peak = pool->peak_bytes;
-    pthread_mutex_unlock(&pool->mutex);
+    tn_unlock(&pool->mutex);
     return peak;
 }

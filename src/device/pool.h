@@ -3,10 +3,10 @@
 #ifndef TN_DEVICE_POOL_H
 #define TN_DEVICE_POOL_H
 
-#include <pthread.h>
 #include <stdbool.h>
 
 #include "base/error.h"
+#include "base/mutex.h"
 
 #define TN_POOL_CLASSES 256
 
@@ -21,7 +21,7 @@ typedef struct tn_block {
 typedef struct tn_pool {
     struct tenon_device *device;
     bool on_host;
-    pthread_mutex_t mutex;
+    tn_mutex mutex;
     tn_block *spare[TN_POOL_CLASSES];
     size_t spare_bytes, used_bytes, peak_bytes;
 } tn_pool;

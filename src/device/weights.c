@@ -1,5 +1,8 @@
 /* Weights are laid end to end in large blocks, which saves a GPU many slow allocations and lets the host
- * use huge pages. Blocks grow with the total, so a small model takes little. */
+ * use huge pages. Blocks grow with the total, so a small model takes little.
+ *
+ * A process may fork while one of its threads compiles. The child then loses only the room of the weight that
+ * was being made, since a weight is remembered last, and the lists change with forks held off. */
 #include "device/weights.h"
 
 #include "base/file.h"
@@ -18,9 +21,12 @@ typedef struct new_entry {
 
 void tn_weights_free(tn_weights *weights)
 {
-    tn_pool_give_back_all(&weights->blocks);
+    tn_hold_off_forks();
+    tn_block *blocks = weights->blocks;
     tn_arena_free(&weights->arena);
     *weights = (tn_weights){weights->device};
+    tn_allow_forks();
+    tn_pool_give_back_all(&blocks);
 }
 
 static tenon_status reserve(tn_weights *weights, size_t bytes, void **out_memory, tenon_error *error)
@@ -32,9 +38,11 @@ static tenon_status reserve(tn_weights *weights, size_t bytes, void **out_memory
         tn_block *block;
         TN_CHECK(tn_pool_take_exactly(&weights->device->pool,
                                       (size_t)tn_max(wanted / (int64_t)bytes, 1) * bytes, &block, error));
+        tn_hold_off_forks();
         block->next = weights->blocks;
         weights->blocks = block;
         weights->used_bytes = 0;
+        tn_allow_forks();
     }
     *out_memory = (char *)weights->blocks->memory + weights->used_bytes;
     weights->used_bytes += bytes;
@@ -42,10 +50,18 @@ static tenon_status reserve(tn_weights *weights, size_t bytes, void **out_memory
     return TENON_OK;
 }
 
-static void remember(void *argument)
+static void put_entry(void *argument)
 {
     const new_entry *entry = argument;
     tn_map_put(&entry->weights->arena, &entry->weights->entries, entry->key, entry->key_size, entry->memory);
+}
+
+static tenon_status remember(new_entry *entry, tenon_error *error)
+{
+    tn_hold_off_forks();
+    tenon_status status = tn_try(&entry->weights->arena, put_entry, entry, error);
+    tn_allow_forks();
+    return status;
 }
 
 size_t tn_constant_bytes(const tn_buffer *buffer)
@@ -134,7 +150,7 @@ void *tn_weight_form(tn_weights *weights, const tn_plan *plan, int index, const 
     tenon_error error;
     if (reserve(weights, bytes, &entry.memory, &error) != TENON_OK ||
         make_form(weights->device, plan, buffer, write, closure, entry.memory, &error) != TENON_OK ||
-        tn_try(&weights->arena, remember, &entry, &error) != TENON_OK)
+        remember(&entry, &error) != TENON_OK)
         tn_raise_error(plan->arena, &error);
     release_pages(plan->sizes, source_of(buffer));
     return entry.memory;

@@ -41,6 +41,7 @@ static void add_row(const tn_onnx_family *family, const tn_onnx_op *row, int *ne
 static void list_operators(void)
 {
     int newest[MOST_OPERATORS] = {0};
+    operator_count = 0; /* a child starts again if a fork cut this short */
     for (const tn_onnx_family *family = tn_onnx_families; family->name; family++) {
         for (const tn_onnx_op *row = family->rows; row->name; row++)
             add_row(family, row, newest);

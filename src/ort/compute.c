@@ -15,7 +15,7 @@ typedef struct partition {
     OrtNodeComputeInfo callbacks;
     tenon_program *program;
     const OrtLogger *logger;
-    pthread_mutex_t mutex; /* guards `idle` */
+    tn_mutex mutex; /* guards `idle` */
     runner *idle;
 } partition;
 
@@ -100,10 +100,10 @@ static tenon_status run(const partition *self, runner *r, tenon_error *error)
 
 static tenon_status take_runner(partition *self, runner **out_runner, tenon_error *error)
 {
-    pthread_mutex_lock(&self->mutex);
+    tn_lock(&self->mutex);
     runner *r = self->idle;
     self->idle = r ? r->next : NULL;
-    pthread_mutex_unlock(&self->mutex);
+    tn_unlock(&self->mutex);
     if (!r) {
         const tn_onnx_graph *graph = &self->program->model->graph;
         r = tn_allocate_zeroed(sizeof *r +
@@ -129,10 +129,10 @@ static void give_back_runner(partition *self, runner *r)
         tenon_tensor_free(&r->tensors[i]);
         r->tensors[i] = (tenon_tensor){0};
     }
-    pthread_mutex_lock(&self->mutex);
+    tn_lock(&self->mutex);
     r->next = self->idle;
     self->idle = r;
-    pthread_mutex_unlock(&self->mutex);
+    tn_unlock(&self->mutex);
 }
 
 static OrtStatus *compute(OrtNodeComputeInfo *handle, void *state, OrtKernelContext *call)
@@ -217,7 +217,7 @@ static tenon_status compile_partition(const tn_provider *provider, const OrtGrap
         return tn_out_of_memory(error);
     }
     *self = (partition){{TN_ORT_VERSION, create_state, compute, release_state}, program, provider->logger};
-    pthread_mutex_init(&self->mutex, NULL);
+    tn_mutex_start(&self->mutex, TN_MUTEX_BRIEF);
     *out_partition = &self->callbacks;
     return TENON_OK;
 }
@@ -255,7 +255,7 @@ void tn_free_partitions(OrtEp *provider, OrtNodeComputeInfo **partitions, size_t
             tn_free(r);
         }
         tenon_program_free(self->program);
-        pthread_mutex_destroy(&self->mutex);
+        tn_mutex_finish(&self->mutex);
         tn_free(self);
     }
 }

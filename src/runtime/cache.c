@@ -9,13 +9,13 @@
 
 void tn_cache_start(tn_variant_cache *cache)
 {
-    pthread_mutex_init(&cache->mutex, NULL);
+    tn_mutex_start(&cache->mutex, TN_MUTEX_BRIEF);
 }
 
 void tn_cache_finish(tn_variant_cache *cache)
 {
     tn_cache_clear(cache);
-    pthread_mutex_destroy(&cache->mutex);
+    tn_mutex_finish(&cache->mutex);
 }
 
 static bool has_room_for(const tn_variant_cache *cache, const tn_variant *variant)
@@ -40,7 +40,7 @@ static tn_variant *remove_stalest(tn_variant_cache *cache)
 /* Freeing a variant may wait for a device, so it is done without the lock. */
 static void unlock_and_release(tn_variant_cache *cache, tn_variant **dropped, int count)
 {
-    pthread_mutex_unlock(&cache->mutex);
+    tn_unlock(&cache->mutex);
     for (int i = 0; i < count; i++)
         tn_variant_release(dropped[i]);
 }
@@ -49,7 +49,7 @@ void tn_cache_add(tn_variant_cache *cache, tn_variant *variant)
 {
     tn_variant *dropped[TN_MOST_VARIANTS];
     int dropped_count = 0;
-    pthread_mutex_lock(&cache->mutex);
+    tn_lock(&cache->mutex);
     while (!has_room_for(cache, variant))
         dropped[dropped_count++] = remove_stalest(cache);
     variant->last_use = variant->serial = ++cache->added_count;
@@ -61,7 +61,7 @@ void tn_cache_clear(tn_variant_cache *cache)
 {
     tn_variant *dropped[TN_MOST_VARIANTS];
     int dropped_count = 0;
-    pthread_mutex_lock(&cache->mutex);
+    tn_lock(&cache->mutex);
     while (cache->count)
         dropped[dropped_count++] = cache->kept[--cache->count];
     unlock_and_release(cache, dropped, dropped_count);
@@ -69,13 +69,13 @@ void tn_cache_clear(tn_variant_cache *cache)
 
 tn_variant *tn_cache_find(tn_variant_cache *cache, uint64_t after, uint64_t before)
 {
-    pthread_mutex_lock(&cache->mutex);
+    tn_lock(&cache->mutex);
     int place = cache->count - 1;
     while (place >= 0 && cache->kept[place]->serial >= before)
         place--;
     tn_variant *found =
         place >= 0 && cache->kept[place]->serial > after ? tn_variant_retain(cache->kept[place]) : NULL;
-    pthread_mutex_unlock(&cache->mutex);
+    tn_unlock(&cache->mutex);
     return found;
 }
 

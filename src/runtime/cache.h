@@ -3,16 +3,17 @@
 #ifndef TN_RUNTIME_CACHE_H
 #define TN_RUNTIME_CACHE_H
 
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
+
+#include "base/mutex.h"
 
 #define TN_MOST_VARIANTS 64
 
 struct tn_variant;
 
 typedef struct tn_variant_cache {
-    pthread_mutex_t mutex;
+    tn_mutex mutex;
     struct tn_variant *kept[TN_MOST_VARIANTS]; /* the oldest first */
     int count;
     _Atomic uint64_t added_count; /* ever, which is also the serial number of the newest */

@@ -97,7 +97,7 @@ tenon_status tenon_device_open(const char *name, const tenon_option *options, te
     enum { THREADS, ISA, OPTION_COUNT };
     const char *values[OPTION_COUNT];
     TN_CHECK(tn_read_options(options, (const char *[]){"threads", "isa"}, OPTION_COUNT, values, error));
-    int threads = tn_core_count();
+    int threads = values[THREADS] ? 0 : tn_core_count();
     if (values[THREADS] && !tn_parse_number(values[THREADS], 1, TN_MAX_THREADS, &threads))
         return tn_error(error, TENON_INVALID_ARGUMENT,
                         "\"threads\" must be a number from 1 to %d, not \"%.100s\"", TN_MAX_THREADS,

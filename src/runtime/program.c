@@ -118,16 +118,6 @@ static void index_names(void *argument)
                         &graph->outputs[i]);
 }
 
-/* A cancel check runs under this lock and may call Tenon, so a thread that holds it is told so. */
-static void start_compiling_lock(tenon_program *program)
-{
-    pthread_mutexattr_t attributes;
-    pthread_mutexattr_init(&attributes);
-    pthread_mutexattr_settype(&attributes, PTHREAD_MUTEX_ERRORCHECK);
-    pthread_mutex_init(&program->compiling, &attributes);
-    pthread_mutexattr_destroy(&attributes);
-}
-
 tenon_status tn_create_program(tenon_model *model, tenon_device *device, const tenon_option *options,
                                tenon_program **out_program, tenon_error *error)
 {
@@ -137,7 +127,7 @@ tenon_status tn_create_program(tenon_model *model, tenon_device *device, const t
     program->references = 1;
     program->model = tn_model_retain(model);
     program->device = program->weights.device = tn_device_retain(device);
-    start_compiling_lock(program);
+    tn_mutex_start(&program->compiling, TN_MUTEX_LONG);
     tn_cache_start(&program->variants);
 
     tenon_status status = tn_try(&program->arena, index_names, program, error);
@@ -174,7 +164,7 @@ void tenon_program_free(tenon_program *program)
     tn_cache_finish(&program->variants);
     tn_weights_free(&program->weights);
     tn_arena_free(&program->arena);
-    pthread_mutex_destroy(&program->compiling);
+    tn_mutex_finish(&program->compiling);
     tenon_device_free(program->device);
     tenon_model_free(program->model);
     tn_free(program);
@@ -188,10 +178,10 @@ size_t tenon_program_variant_count(tenon_program *program)
 void tenon_program_trim(tenon_program *program)
 {
     tn_cache_clear(&program->variants);
-    if (pthread_mutex_trylock(&program->compiling) == 0) {
+    if (tn_lock_within(&program->compiling, 0) == 0) {
         if (program->live_variant_count == 0)
             tn_weights_free(&program->weights);
-        pthread_mutex_unlock(&program->compiling);
+        tn_unlock(&program->compiling);
     }
     tn_device *device = program->device;
     if (device->methods->trim)

@@ -84,7 +84,7 @@ struct tenon_program {
     tn_arena arena;
     tn_map input_names, output_names; /* to their tn_onnx_value */
 
-    pthread_mutex_t compiling; /* guards `weights`, and publishing a variant */
+    tn_mutex compiling; /* guards `weights`, and publishing a variant */
     tn_weights weights;
     tn_variant_cache variants;
     atomic_int live_variant_count; /* those that have left the cache included */

@@ -1,6 +1,5 @@
 /* Choosing the variant for a run: the newest that serves it, or else a new one. */
 #include <errno.h>
-#include <time.h>
 
 #include "base/tensor.h"
 #include "ir/builder.h"
@@ -9,7 +8,6 @@
 
 /* How often a thread that waits for another's compilation asks whether it is cancelled. */
 #define WAITING_NANOSECONDS 20000000
-#define NANOSECONDS_IN_A_SECOND 1000000000
 
 static bool same_indices(const int *these, const int *those, int count)
 {
@@ -106,15 +104,11 @@ static tenon_status add_variant(tenon_context *context, uint64_t seen, tenon_err
                : tn_error(error, TENON_INVALID_ARGUMENT, "an input changed while the model was running");
 }
 
+/* A cancel check runs under the lock and may call Tenon, so this very thread may be its holder. */
 static tenon_status wait_to_compile(tenon_context *context, tenon_error *error)
 {
     for (;;) {
-        struct timespec end;
-        clock_gettime(CLOCK_REALTIME, &end);
-        end.tv_nsec += WAITING_NANOSECONDS;
-        end.tv_sec += end.tv_nsec / NANOSECONDS_IN_A_SECOND;
-        end.tv_nsec %= NANOSECONDS_IN_A_SECOND;
-        int result = pthread_mutex_timedlock(&context->program->compiling, &end);
+        int result = tn_lock_within(&context->program->compiling, WAITING_NANOSECONDS);
         if (result == 0)
             return TENON_OK;
         if (result != ETIMEDOUT)
@@ -133,6 +127,6 @@ tenon_status tn_choose_variant(tenon_context *context, tenon_error *error)
         return TENON_OK;
     TN_CHECK(wait_to_compile(context, error));
     tenon_status status = add_variant(context, seen, error);
-    pthread_mutex_unlock(&program->compiling);
+    tn_unlock(&program->compiling);
     return status;
 }

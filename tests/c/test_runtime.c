@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "onnx_writer.h"
+#include "processes.h"
 
 #define WIDTH 16
 #define TABLE_ROWS 5
@@ -440,6 +441,79 @@ static void many_threads_share_a_program_and_its_variants(void **state)
     tenon_program_free(program);
 }
 
+/* ---- Forks ---- */
+
+/* A thread's first run, which pauses at one of its allocations while the process forks. */
+static struct {
+    tenon_program *program;
+    request *request;
+    int allocations_left;
+    sem_t has_stopped, may_go_on;
+    bool is_right;
+} first_run;
+
+static _Thread_local bool is_first_run;
+
+/* The pause is limited, since a fork waits for some allocations. */
+static bool pause_at_allocation(size_t bytes)
+{
+    (void)bytes;
+    if (is_first_run && first_run.allocations_left-- == 0) {
+        sem_post(&first_run.has_stopped);
+        wait_at_most(&first_run.may_go_on, 50);
+    }
+    return true;
+}
+
+static bool runs_in_a_new_context(tenon_program *program, request *r)
+{
+    tenon_context *context;
+    bool right = tenon_context_create(program, &context, NULL) == TENON_OK && run(context, r) == TENON_OK &&
+                 take_answers(r);
+    tenon_context_free(context);
+    return right;
+}
+
+static void *make_first_run(void *unused)
+{
+    is_first_run = true;
+    first_run.is_right = runs_in_a_new_context(first_run.program, first_run.request);
+    sem_post(&first_run.has_stopped);
+    return unused;
+}
+
+static bool runs_and_frees(void *r)
+{
+    bool right = runs_in_a_new_context(first_run.program, r);
+    tenon_program_free(first_run.program);
+    return right;
+}
+
+static void a_child_can_run_whatever_another_thread_was_doing(void **state)
+{
+    request *childs = new_request(MOST_ROWS);
+    first_run.request = new_request(MOST_ROWS);
+    tn_set_allocation_gate(pause_at_allocation);
+    int forks = 0;
+    do {
+        pthread_t thread;
+        first_run.program = compile(*state);
+        first_run.allocations_left = forks++;
+        fill(first_run.request, MOST_ROWS);
+        sem_init(&first_run.has_stopped, 0, 0);
+        sem_init(&first_run.may_go_on, 0, 0);
+        assert_int_equal(pthread_create(&thread, NULL, make_first_run, NULL), 0);
+        sem_wait(&first_run.has_stopped);
+        assert_true(holds_in_a_child(runs_and_frees, childs));
+        sem_post(&first_run.may_go_on);
+        pthread_join(thread, NULL);
+        assert_true(first_run.is_right);
+        tenon_program_free(first_run.program);
+    } while (first_run.allocations_left < 0);
+    tn_set_allocation_gate(NULL);
+    assert_true(forks > 10);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -453,6 +527,7 @@ int main(void)
         ON_BOTH(the_context_survives_bad_data),
         ON_BOTH(the_context_survives_each_failed_allocation),
         ON_BOTH(many_threads_share_a_program_and_its_variants),
+        ON("cpu", a_child_can_run_whatever_another_thread_was_doing),
     };
     return cmocka_run_group_tests(tests, make_scratch, remove_scratch);
 }

@@ -53,6 +53,15 @@ def test_the_training_table_has_every_row(tmp_path):
     assert kinds == ["Work", *["Loss"] * 3, *["MiniLM"] * 4]
 
 
+@pytest.mark.extra
+def test_the_scaling_table_has_a_column_for_each_count():
+    script = [sys.executable, zoo.ROOT / "bench" / "scaling.py"]
+    command = [*script, "--small", "--turns=1", "--workload=bert", "--threads", "2", "3"]
+    *_, heading, _, row = subprocess.check_output(command, text=True).splitlines()
+    assert heading == "| Threads | 1 | 2 | 3 |"
+    assert row.count(" ms (") == 3
+
+
 def test_names_a_missing_model(tmp_path):
     command = [*SCRIPT, "bert", f"--models={tmp_path}"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -1,0 +1,38 @@
+/* For tests of threads and forks, which must fail rather than hang. */
+#ifndef TN_TESTS_PROCESSES_H
+#define TN_TESTS_PROCESSES_H
+
+#include <semaphore.h>
+#include <stdbool.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+#define PATIENCE_SECONDS 120
+
+static inline void wait_at_most(sem_t *semaphore, long milliseconds)
+{
+    struct timespec end;
+    clock_gettime(CLOCK_REALTIME, &end);
+    long nanoseconds = end.tv_nsec + milliseconds * 1000000;
+    sem_timedwait(semaphore,
+                  &(struct timespec){end.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000});
+}
+
+static inline void sleep_for(long milliseconds)
+{
+    nanosleep(&(struct timespec){milliseconds / 1000, milliseconds % 1000 * 1000000}, NULL);
+}
+
+static inline bool holds_in_a_child(bool (*check)(void *), void *argument)
+{
+    pid_t child = fork();
+    if (child == 0) {
+        alarm(PATIENCE_SECONDS);
+        _exit(!check(argument));
+    }
+    int status;
+    return child > 0 && waitpid(child, &status, 0) == child && WIFEXITED(status) && WEXITSTATUS(status) == 0;
+}
+
+#endif

@@ -242,6 +242,8 @@ typedef struct tenon_program tenon_program;
  *                  run with gradients rounds their results too.
  *   "recompute"    What a backward pass computes again instead of keeping it: "cheap" values (the default),
  * or whole "blocks" of the model, which saves most of the memory and costs a second forward pass.
+ *   "tune"         "true" has a GPU time the methods for each size of matmul and convolution when it first
+ *                  meets it. The fastest is kept in the kernel cache, and the same cache gives the same bits.
  *   "state:INPUT"  The name of an output. Each context keeps that output on the device, and gives it to its
  *                  next run as the input INPUT, unless the run feeds that input, as the first one must. It
  *                  changes only in runs that succeed. One that extends its input, as a KV cache does, grows
@@ -249,7 +251,7 @@ typedef struct tenon_program tenon_program;
  *   "memory_limit" The most that one run's tensors may take, in bytes or as in "512MB" or "2GB": its
  * workspace, outputs and state, but not the weights. A run that needs more gets TENON_OUT_OF_MEMORY.
  *   "disable"      A comma-separated list of what to turn off, to find a fault: the passes "simplify",
- *                  "recognise" and "fuse", and CUDA "graphs". */
+ *                  "recognise" and "fuse", CUDA "graphs", and "cudnn". */
 TENON_API tenon_status tenon_compile(tenon_model *model, tenon_device *device, const tenon_option *options,
                                      tenon_program **out_program, tenon_error *error);
 

@@ -45,7 +45,7 @@ typedef struct tenon_trainer tenon_trainer;
  *                    (65536). It halves when a gradient overflows, and doubles after "loss_scale_steps"
  *                    (2000) without.
  *   "seed"           Of the random numbers (0). "replica" (0) tells those of several processes apart.
- *   "recompute", "strict", "disable", "memory_limit"
+ *   "recompute", "strict", "tune", "disable", "memory_limit"
  *                    As in tenon_compile(). These and "replica" are not saved. */
 TENON_API tenon_status tenon_trainer_create(tenon_model *model, tenon_device *device,
                                             const tenon_option *options, tenon_trainer **out_trainer,

@@ -66,7 +66,11 @@ def _name_bytes(name: object) -> bytes:
 
 
 def _compile_options(
-    strict: bool, precision: str, state: Mapping[str, str], disable: str | Iterable[str]
+    strict: bool,
+    precision: str,
+    state: Mapping[str, str],
+    disable: str | Iterable[str],
+    tune: bool = False,
 ) -> tuple[tuple[bytes, bytes], ...]:
     if not isinstance(state, Mapping):
         raise InvalidArgumentError(f"state must map input names to output names, not {state!r}")
@@ -74,6 +78,7 @@ def _compile_options(
         disable = ",".join(map(str, disable))
     return (
         (b"strict", b"true" if strict else b"false"),
+        (b"tune", b"true" if tune else b"false"),
         (b"precision", _text(precision, "precision").encode()),
         (b"disable", _text(disable, "disable").encode()),
         *((b"state:" + _name_bytes(name), _name_bytes(state[name])) for name in state),
@@ -112,7 +117,9 @@ class InferenceSession:
             They stay on the device. Feed such an input in the first run, and later to reset it.
             Runs of a session with state take turns.
         disable: What to turn off, to find a fault: any of the passes "simplify", "recognise" and
-            "fuse", and CUDA "graphs".
+            "fuse", CUDA "graphs", and "cudnn".
+        tune: On a GPU, time the methods for each size of matmul and convolution once, and keep the
+            fastest in the kernel cache.
         memory_limit: The most that one run's tensors may take, in bytes or as in "512MB" or "2GB".
             The weights are not counted.
         sess_options: As in ONNX Runtime.
@@ -132,6 +139,7 @@ class InferenceSession:
         state: Mapping[str, str] | None = None,
         disable: str | Iterable[str] | None = None,
         memory_limit: int | str | None = None,
+        tune: bool = False,
         sess_options: SessionOptions | None = None,
         providers: Sequence[Provider] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
@@ -155,7 +163,9 @@ class InferenceSession:
         threads = given["threads"]
         count = _thread_option(options.intra_op_num_threads or None if threads is None else threads)
         state = {} if state is None else state
-        compile_options = _compile_options(bool(given["strict"]), precision, state, disable or "")
+        compile_options = _compile_options(
+            bool(given["strict"]), precision, state, disable or "", bool(tune)
+        )
         if memory_limit is not None:
             compile_options += (
                 (b"memory_limit", _text(str(memory_limit), "memory_limit").encode()),

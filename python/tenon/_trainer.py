@@ -114,6 +114,7 @@ class Trainer:
         strict: Refuse tensor work on the host when the device is a GPU.
         disable: What to turn off, to find a fault, as for InferenceSession.
         memory_limit: Of a batch's tensors, as for InferenceSession.
+        tune: On a GPU, time the methods for each product once, as for InferenceSession.
         process_group: A torch.distributed group. Its processes start from the weights of the
             first, and average their gradients before each update.
 
@@ -147,6 +148,7 @@ class Trainer:
         strict: bool = False,
         disable: str | Iterable[str] | None = None,
         memory_limit: int | str | None = None,
+        tune: bool = False,
         process_group: object | None = None,
     ) -> None:
         if not isinstance(optimizer, (AdamW, SGD, type(None))):
@@ -171,6 +173,7 @@ class Trainer:
             "recompute": recompute,
             "seed": seed,
             "strict": bool(strict),
+            "tune": bool(tune),
             "disable": disable,
             "memory_limit": memory_limit,
             "replica": self._group and self._group.rank,

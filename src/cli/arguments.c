@@ -107,6 +107,7 @@ typedef enum flag_id {
     PRECISION,
     STRICT,
     MEMORY_LIMIT,
+    TUNE,
     DISABLE,
     JSON,
     HELP
@@ -181,8 +182,10 @@ static const struct {
     [STRICT] = {"--strict", NULL, WITH_MODEL, "refuse tensor work on the host when the device is a GPU"},
     [MEMORY_LIMIT] = {"--memory-limit", "SIZE", WITH_MODEL,
                       "the most for a run's tensors, as in 512MB or 2GB"},
+    [TUNE] = {"--tune", NULL, WITH_MODEL,
+              "on a GPU, time the methods for each product once, and keep the best"},
     [DISABLE] = {"--disable", "PASSES", WITH_MODEL,
-                 "turn off any of simplify,recognise,fuse,graphs to find a fault"},
+                 "turn off any of simplify,recognise,fuse,graphs,cudnn to find a fault"},
     [JSON] = {"--json", NULL, ALL, "print one JSON object"},
     [HELP] = {"--help", NULL, ALL, "show this help"},
 };
@@ -294,6 +297,7 @@ static void set_flag(cli_arguments *arguments, flag_id flag, const char *value)
     case PRECISION: arguments->precision = value; break;
     case MEMORY_LIMIT: arguments->memory_limit = value; break;
     case STRICT: arguments->strict = true; break;
+    case TUNE: arguments->tune = true; break;
     case DISABLE: arguments->disable = value; break;
     case JSON:
     case HELP: break; /* seen before anything else, so that they also apply to a faulty command line */

@@ -40,7 +40,7 @@ typedef struct cli_arguments {
     const char *device, *threads, *precision, *disable, *save, *stage, *trace, *html; /* NULL if not given */
     const char *memory_limit;
     int64_t seed, runs;
-    bool strict, profile, bisect, brief, markdown;
+    bool strict, tune, profile, bisect, brief, markdown;
     cli_train_flags train;
 } cli_arguments;
 

@@ -30,13 +30,15 @@ tenon_status cli_open_device(const char *name, const cli_arguments *arguments, t
 
 tenon_option *cli_compile_options(const cli_arguments *arguments, size_t spare)
 {
-    tenon_option *options = CLI_NEW(tenon_option, 5 + spare), *option = options;
+    tenon_option *options = CLI_NEW(tenon_option, 6 + spare), *option = options;
     if (arguments->precision)
         *option++ = (tenon_option){"precision", arguments->precision};
     if (arguments->strict)
         *option++ = (tenon_option){"strict", "true"};
     if (arguments->memory_limit)
         *option++ = (tenon_option){"memory_limit", arguments->memory_limit};
+    if (arguments->tune)
+        *option++ = (tenon_option){"tune", "true"};
     if (arguments->disable)
         *option++ = (tenon_option){"disable", arguments->disable};
     return options;

@@ -78,6 +78,7 @@ static void gather_options(setup *s)
     add_option(s, "precision", arguments->precision);
     add_option(s, "strict", arguments->strict ? "true" : NULL);
     add_option(s, "memory_limit", arguments->memory_limit);
+    add_option(s, "tune", arguments->tune ? "true" : NULL);
     add_option(s, "disable", arguments->disable);
 }
 

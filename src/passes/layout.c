@@ -132,9 +132,15 @@ static void turn_attributes(tn_node *node, int channels, int source_channels)
     }
 }
 
+typedef struct turning {
+    const tn_target *target;
+    const int *channels; /* by id */
+} turning;
+
 static tn_value translate(tn_builder *b, void *closure, tn_value old, const tn_value *replacements)
 {
-    const int *all_channels = closure;
+    const turning *job = closure;
+    const int *all_channels = job->channels;
     int channels = all_channels[old->id];
     if (channels == NO_AXIS || old->primitive == TN_VIEW)
         return NULL;
@@ -145,7 +151,8 @@ static tn_value translate(tn_builder *b, void *closure, tn_value old, const tn_v
         inputs[i] = turn(b, replacements[old->inputs[i]->id], i == 0 ? source_channels : channels);
 
     tn_shape shape = turned_shape(old, channels);
-    if (old->primitive == TN_CONVOLUTION && is_pointwise(b->sizes, old))
+    if (old->primitive == TN_CONVOLUTION && !job->target->keeps_pointwise_convolutions &&
+        is_pointwise(b->sizes, old))
         return turn_back(b, multiply_pixels(b, inputs[0], inputs[1], &shape), channels);
     if (old->primitive == TN_RESHAPE)
         return turn_back(b, tn_reshape_unchecked(b, inputs[0], &shape), channels);
@@ -155,7 +162,7 @@ static tn_value translate(tn_builder *b, void *closure, tn_value old, const tn_v
     return turn_back(b, tn_remake(b, &node, inputs), channels);
 }
 
-const tn_graph *tn_put_channels_last(const tn_graph *graph)
+const tn_graph *tn_put_channels_last(const tn_graph *graph, const tn_target *target)
 {
     int *channels = TN_NEW(graph->arena, int, graph->nodes.count);
     const int *uses = tn_count_uses(graph);
@@ -164,5 +171,5 @@ const tn_graph *tn_put_channels_last(const tn_graph *graph)
         channels[id] = uses[id] ? find_channels(graph->sizes, graph->nodes.items[id], channels) : NO_AXIS;
         found |= channels[id] != NO_AXIS;
     }
-    return found ? tn_translate(graph, translate, channels) : graph;
+    return found ? tn_translate(graph, translate, &(turning){target, channels}) : graph;
 }

@@ -46,7 +46,7 @@ const tn_graph *tn_add_backward_pass(const tn_graph *graph, const tn_derivative 
 const tn_graph *tn_decompose(const tn_graph *graph, const tn_target *target, bool simplify);
 
 /* Has convolutions, and the work around them, keep their channels last in memory. */
-const tn_graph *tn_put_channels_last(const tn_graph *graph);
+const tn_graph *tn_put_channels_last(const tn_graph *graph, const tn_target *target);
 
 /* Marks the work on weights alone that is to be done once, and not in every run. */
 const tn_graph *tn_precompute_weights(const tn_graph *graph, const tn_target *target);

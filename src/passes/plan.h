@@ -101,7 +101,9 @@ typedef struct tn_plan {
     int *output_ends, *input_ends;
 
     bool forgoes_graphs; /* so that a GPU launches each kernel itself */
-    bool allows_tf32;    /* in float32 matmuls */
+    bool forgoes_cudnn;
+    bool allows_tf32; /* in float32 matmuls and convolutions */
+    bool tunes;       /* a GPU times the methods for each heavy step, and takes the fastest */
 } tn_plan;
 
 /* What the passes need to know of a device. */
@@ -123,6 +125,12 @@ typedef struct tn_target {
     bool widens_operands;
 
     bool convolves_channels_last;
+
+    /* Whether a pointwise convolution is not to become a matmul, which would take fewer epilogues. */
+    bool keeps_pointwise_convolutions;
+
+    /* Whether it reads filters as they are stored, so that a permuted one had better be precomputed. */
+    bool needs_dense_filters;
 
     /* Whether fewer, wider matmuls repay joining their weights. */
     bool merges_siblings;

@@ -86,7 +86,9 @@ static void consider(marking *job, tn_sizes *sizes, tn_value x, tn_value reader)
 {
     bool needs_memory = reader->primitive == TN_MATMUL || reader->primitive == TN_CONVOLUTION ||
                         (reader->primitive == TN_GATHER && x == reader->inputs[0]);
-    x = tn_beneath_views(x);
+    bool reorders_filter = reader->primitive == TN_CONVOLUTION && job->target->needs_dense_filters &&
+                           x == reader->inputs[1] && x->primitive == TN_VIEW && !tn_keeps_order(sizes, x);
+    x = reorders_filter ? x : tn_beneath_views(x);
     const tn_formula *formula = &job->formulas[x->id];
     if (!formula->node_count || x->primitive == TN_CONSTANT || x->primitive == TN_IOTA ||
         (reader->primitive == TN_MATMUL && job->target->widens_operands && tn_is_widened_weight(x)))

@@ -6,8 +6,8 @@
 
 static tenon_status read_disabled_passes(const char *list, unsigned *out_passes, tenon_error *error)
 {
-    static const char *const names[] = {"simplify", "recognise", "fuse",
-                                        "graphs"}; /* in the order of their bits */
+    static const char *const names[] = {"simplify", "recognise", "fuse", "graphs",
+                                        "cudnn"}; /* in the order of their bits */
     for (size_t length; list && *list; list += length + (list[length] == ',')) {
         length = strcspn(list, ",");
         int pass = 0;
@@ -15,13 +15,22 @@ static tenon_status read_disabled_passes(const char *list, unsigned *out_passes,
                (strlen(names[pass]) != length || strncmp(list, names[pass], length) != 0))
             pass++;
         if (pass == TN_COUNT_OF(names))
-            return tn_error(
-                error, TENON_INVALID_ARGUMENT,
-                "there is no pass \"%.*s\" to disable; choose from simplify, recognise, fuse and graphs",
-                (int)length, list);
+            return tn_error(error, TENON_INVALID_ARGUMENT,
+                            "there is no pass \"%.*s\" to disable; choose from simplify, recognise, fuse, "
+                            "graphs and cudnn",
+                            (int)length, list);
         *out_passes |= 1u << pass;
     }
     return TENON_OK;
+}
+
+static tenon_status read_flag(const char *key, const char *value, bool *out_flag, tenon_error *error)
+{
+    *out_flag = value && strcmp(value, "true") == 0;
+    if (!value || *out_flag || strcmp(value, "false") == 0)
+        return TENON_OK;
+    return tn_error(error, TENON_INVALID_ARGUMENT, "\"%s\" must be \"true\" or \"false\", not \"%.100s\"",
+                    key, value);
 }
 
 static tenon_status read_precision(tenon_program *program, const char *name, tenon_error *error)
@@ -75,16 +84,14 @@ static tenon_status add_state(tenon_program *program, const char *input_name, co
 
 static tenon_status read_options(tenon_program *program, const tenon_option *options, tenon_error *error)
 {
-    enum { STRICT, DISABLE, PRECISION, RECOMPUTE, MEMORY_LIMIT, STATE, OPTION_COUNT };
+    enum { STRICT, DISABLE, PRECISION, RECOMPUTE, MEMORY_LIMIT, TUNE, STATE, OPTION_COUNT };
     const char *values[OPTION_COUNT];
     TN_CHECK(tn_read_options(options,
                              (const char *[]){"strict", "disable", "precision", "recompute", "memory_limit",
-                                              (STATE_PREFIX "INPUT")},
+                                              "tune", (STATE_PREFIX "INPUT")},
                              OPTION_COUNT, values, error));
-    program->strict = values[STRICT] && strcmp(values[STRICT], "true") == 0;
-    if (values[STRICT] && !program->strict && strcmp(values[STRICT], "false") != 0)
-        return tn_error(error, TENON_INVALID_ARGUMENT,
-                        "\"strict\" must be \"true\" or \"false\", not \"%.100s\"", values[STRICT]);
+    TN_CHECK(read_flag("strict", values[STRICT], &program->strict, error));
+    TN_CHECK(read_flag("tune", values[TUNE], &program->tunes, error));
     program->recomputes_blocks = values[RECOMPUTE] && strcmp(values[RECOMPUTE], "blocks") == 0;
     if (values[RECOMPUTE] && !program->recomputes_blocks && strcmp(values[RECOMPUTE], "cheap") != 0)
         return tn_error(error, TENON_INVALID_ARGUMENT,

@@ -7,7 +7,13 @@
 #include "passes/passes.h"
 #include "runtime/cache.h"
 
-enum { TN_PASS_SIMPLIFY = 1, TN_PASS_RECOGNISE = 2, TN_PASS_FUSE = 4, TN_PASS_GRAPHS = 8 };
+enum {
+    TN_PASS_SIMPLIFY = 1,
+    TN_PASS_RECOGNISE = 2,
+    TN_PASS_FUSE = 4,
+    TN_PASS_GRAPHS = 8,
+    TN_PASS_CUDNN = 16
+};
 
 /* The gradient of some outputs, each weighted by a *seed*, with respect to some inputs, the *variables*. */
 typedef struct tn_gradient_request {
@@ -73,7 +79,7 @@ struct tenon_program {
     atomic_int references;
     tenon_model *model;
     tn_device *device;
-    bool strict;
+    bool strict, tunes;
     unsigned disabled_passes;
     tn_dtype rounded_dtype; /* for the operands of heavy float32 primitives, or TENON_UNDEFINED */
     bool allows_tf32;

@@ -191,6 +191,8 @@ static void plan(compilation *c)
     tn_plan *plan =
         tn_schedule(c->variant->graph, device->target, !(c->program->disabled_passes & TN_PASS_FUSE));
     plan->forgoes_graphs = c->program->disabled_passes & TN_PASS_GRAPHS;
+    plan->forgoes_cudnn = c->program->disabled_passes & TN_PASS_CUDNN;
+    plan->tunes = c->program->tunes;
     plan->allows_tf32 = c->program->allows_tf32;
     tn_plan_memory(plan);
     tn_find_stages(plan, c->program->model->graph.input_count);
@@ -251,7 +253,7 @@ static const tn_graph *decompose(const compilation *c, bool simplify)
 {
     const tn_target *target = c->program->device->target;
     const tn_graph *graph = tn_decompose(c->variant->graph, target, simplify);
-    graph = target->convolves_channels_last ? tn_put_channels_last(graph) : graph;
+    graph = target->convolves_channels_last ? tn_put_channels_last(graph, target) : graph;
     return simplify ? tn_precompute_weights(graph, target) : graph;
 }
 

@@ -55,6 +55,7 @@ static const option_row rows[] = {
     {"precision", FOR_COMPILER},
     {"recompute", FOR_COMPILER},
     {"strict", FOR_COMPILER},
+    {"tune", FOR_COMPILER},
     {"disable", FOR_COMPILER},
     {"memory_limit", FOR_COMPILER},
 };

@@ -7,6 +7,9 @@
 #include <cublasLt.h>
 #include <cuda.h>
 #include <nvrtc.h>
+#if __has_include(<cudnn.h>)
+#include <cudnn.h>
+#endif
 
 #include "device/gpu/cuda_tables.h"
 
@@ -63,6 +66,19 @@ static void functions_are_named_by_their_current_symbols(void **state)
     TN_DRIVER_FUNCTIONS(CHECK_SYMBOL)
 }
 
+static void cudnn_is_declared_alike(void **state)
+{
+    (void)state;
+#if defined(CUDNN_MAJOR) && CUDNN_MAJOR == 9
+    TN_CUDNN_TYPES(CHECK_TYPE)
+    TN_CUDNN_CONSTANTS(CHECK_CONSTANT)
+    TN_CUDNN_FUNCTIONS(CHECK_FUNCTION)
+    TN_CUDNN_FUNCTIONS(CHECK_SYMBOL)
+#else
+    skip();
+#endif
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -70,6 +86,7 @@ int main(void)
         cmocka_unit_test(constants_are_equal),
         cmocka_unit_test(functions_have_the_same_signatures),
         cmocka_unit_test(functions_are_named_by_their_current_symbols),
+        cmocka_unit_test(cudnn_is_declared_alike),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -4,9 +4,12 @@
 
 #include <inttypes.h>
 
+#include "base/integer.h"
+#include "device/gpu/choices.h"
 #include "device/gpu/commands.h"
 
 #define BUCKET_COUNT 1024
+#define TUNED_SUGGESTIONS 8
 
 /* A server that sees ever more lengths must not grow for ever, so a full cache starts again. */
 #define MAX_RECIPES 8192
@@ -18,10 +21,11 @@
             return result_;                   \
     } while (0)
 
-/* The library's description of a problem, and the algorithm that it chose. */
+/* The library's description of a problem, and one of the algorithms that it suggests. */
 typedef struct recipe {
     struct recipe *next;
     tn_blas_problem problem;
+    int rank, suggestion_count; /* a rank past the last suggestion takes that one */
     cublasLtMatmulDesc_t operation;
     cublasLtMatrixLayout_t layouts[TN_BLAS_MATRIX_COUNT];
     cublasLtMatmulHeuristicResult_t choice;
@@ -105,11 +109,15 @@ static cublasStatus_t choose_algorithm(const tn_gpu *gpu, recipe *r, cublasLtMat
     uint64_t scratch_bytes = TN_GPU_SCRATCH_BYTES;
     BLAS_CHECK(cuda->cublasLtMatmulPreferenceSetAttribute(
         preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &scratch_bytes, sizeof scratch_bytes));
-    int found = 0;
+    cublasLtMatmulHeuristicResult_t suggestions[TUNED_SUGGESTIONS];
     BLAS_CHECK(cuda->cublasLtMatmulAlgoGetHeuristic(
         gpu->blas, r->operation, r->layouts[TN_BLAS_B], r->layouts[TN_BLAS_A], r->layouts[TN_BLAS_RESIDUAL],
-        r->layouts[TN_BLAS_D], preference, 1, &r->choice, &found));
-    return found ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
+        r->layouts[TN_BLAS_D], preference, r->rank ? TUNED_SUGGESTIONS : 1, suggestions,
+        &r->suggestion_count));
+    if (r->suggestion_count == 0)
+        return CUBLAS_STATUS_NOT_SUPPORTED;
+    r->choice = suggestions[tn_min(r->rank, r->suggestion_count - 1)];
+    return CUBLAS_STATUS_SUCCESS;
 }
 
 static cublasStatus_t complete_recipe(const tn_gpu *gpu, recipe *r, CUdeviceptr bias)
@@ -150,12 +158,12 @@ void tn_blas_free_cache(tn_gpu_stream *stream)
     stream->blas_cache = NULL;
 }
 
-static cublasStatus_t find_recipe(tn_gpu_stream *stream, const tn_blas_problem *problem, CUdeviceptr bias,
-                                  recipe **out_recipe)
+static cublasStatus_t find_recipe(tn_gpu_stream *stream, const tn_blas_problem *problem, int rank,
+                                  CUdeviceptr bias, recipe **out_recipe)
 {
     size_t bucket = tn_hash(problem, sizeof *problem) % BUCKET_COUNT;
     for (recipe *r = stream->blas_cache ? stream->blas_cache->buckets[bucket] : NULL; r; r = r->next) {
-        if (memcmp(&r->problem, problem, sizeof *problem) == 0) {
+        if (r->rank == rank && memcmp(&r->problem, problem, sizeof *problem) == 0) {
             *out_recipe = r;
             return set_bias(&stream->gpu->cuda, r, bias);
         }
@@ -170,6 +178,7 @@ static cublasStatus_t find_recipe(tn_gpu_stream *stream, const tn_blas_problem *
     if (!r)
         return CUBLAS_STATUS_ALLOC_FAILED;
     r->problem = *problem;
+    r->rank = rank;
     cublasStatus_t result = complete_recipe(stream->gpu, r, bias);
     if (result != CUBLAS_STATUS_SUCCESS) {
         free_recipe(&stream->gpu->cuda, r);
@@ -181,9 +190,15 @@ static cublasStatus_t find_recipe(tn_gpu_stream *stream, const tn_blas_problem *
     return CUBLAS_STATUS_SUCCESS;
 }
 
-static cublasStatus_t multiply(tn_gpu_stream *stream, CUstream queue, const tn_blas_problem *problem,
-                               const CUdeviceptr *addresses, CUdeviceptr bias)
+typedef struct library_call {
+    tn_blas_problem problem;
+    int64_t rank;
+    CUdeviceptr bias, addresses[TN_BLAS_MATRIX_COUNT];
+} library_call;
+
+static cublasStatus_t multiply(tn_gpu_stream *stream, CUstream queue, const library_call *call)
 {
+    const tn_blas_problem *problem = &call->problem;
     static const float single_factors[] = {0, 1};
     static const double double_factors[] = {0, 1};
     bool is_double = problem->operand_dtype == TN_F64;
@@ -191,10 +206,10 @@ static cublasStatus_t multiply(tn_gpu_stream *stream, CUstream queue, const tn_b
     const void *one = is_double ? (const void *)&double_factors[1] : &single_factors[1];
     void *at[TN_BLAS_MATRIX_COUNT];
     for (int which = 0; which < TN_BLAS_MATRIX_COUNT; which++)
-        at[which] = (void *)(uintptr_t)addresses[which];
+        at[which] = (void *)(uintptr_t)call->addresses[which];
 
     recipe *r = NULL;
-    BLAS_CHECK(find_recipe(stream, problem, bias, &r));
+    BLAS_CHECK(find_recipe(stream, problem, (int)call->rank, call->bias, &r));
     const tn_gpu *gpu = stream->gpu;
     return gpu->cuda.cublasLtMatmul(gpu->blas, r->operation, one, at[TN_BLAS_B], r->layouts[TN_BLAS_B],
                                     at[TN_BLAS_A], r->layouts[TN_BLAS_A], problem->has_residual ? one : zero,
@@ -203,17 +218,12 @@ static cublasStatus_t multiply(tn_gpu_stream *stream, CUstream queue, const tn_b
                                     TN_GPU_SCRATCH_BYTES, queue);
 }
 
-typedef struct library_call {
-    tn_blas_problem problem;
-    CUdeviceptr bias, addresses[TN_BLAS_MATRIX_COUNT];
-} library_call;
-
 static tenon_status call_library(tn_gpu_stream *stream, CUstream queue, const void *arguments,
                                  tenon_error *error)
 {
     const library_call *call = arguments;
     const tn_blas_problem *problem = &call->problem;
-    cublasStatus_t result = multiply(stream, queue, problem, call->addresses, call->bias);
+    cublasStatus_t result = multiply(stream, queue, call);
     tenon_status status = tn_blas_check(&stream->gpu->cuda, result, "multiply matrices on the GPU", error);
     if (status != TENON_OK)
         tn_error_append(error, " for %s [%" PRId64 ", %" PRId64 "] by [%" PRId64 ", %" PRId64 "]",
@@ -222,11 +232,42 @@ static tenon_status call_library(tn_gpu_stream *stream, CUstream queue, const vo
     return status;
 }
 
+static tenon_status queue_suggestion(tn_gpu_stream *stream, const void *closure, int rank, CUdeviceptr result,
+                                     tenon_error *error)
+{
+    library_call call = *(const library_call *)closure;
+    call.rank = rank;
+    call.addresses[TN_BLAS_D] = result;
+    recipe *r = NULL;
+    if (rank > 0 && (find_recipe(stream, &call.problem, rank, call.bias, &r) != CUBLAS_STATUS_SUCCESS ||
+                     rank >= r->suggestion_count))
+        return tn_error(error, TENON_UNSUPPORTED, "cuBLASLt has no further algorithm");
+    return tn_gpu_queue_call(stream, call_library, &call, sizeof call, error);
+}
+
+static tenon_status find_fastest(tn_gpu_stream *stream, const library_call *call, int *out_rank,
+                                 tenon_error *error)
+{
+    const tn_blas_problem *problem = &call->problem;
+    const tn_blas_matrix *result = &problem->matrices[TN_BLAS_D];
+    int64_t reach = (problem->batch - 1) * result->batch_stride + problem->m * result->leading;
+    tn_gpu_contest contest = {{TN_BLAS_ALGORITHM, problem, sizeof *problem},
+                              TUNED_SUGGESTIONS,
+                              queue_suggestion,
+                              call,
+                              reach * (int64_t)tenon_dtype_size((tenon_dtype)problem->result_dtype)};
+    return tn_gpu_find_fastest(stream, &contest, out_rank, error);
+}
+
 tenon_status tn_blas_multiply(tn_gpu_stream *stream, const tn_blas_problem *problem,
-                              const CUdeviceptr addresses[TN_BLAS_MATRIX_COUNT], CUdeviceptr bias,
+                              const CUdeviceptr addresses[TN_BLAS_MATRIX_COUNT], CUdeviceptr bias, bool tunes,
                               tenon_error *error)
 {
-    library_call call = {*problem, bias};
+    library_call call = {*problem, .bias = bias};
     memcpy(call.addresses, addresses, sizeof call.addresses);
+    int rank = 0;
+    if (tunes)
+        TN_CHECK(find_fastest(stream, &call, &rank, error));
+    call.rank = rank;
     return tn_gpu_queue_call(stream, call_library, &call, sizeof call, error);
 }

@@ -25,10 +25,18 @@ typedef struct tn_blas_problem {
     tn_blas_matrix matrices[TN_BLAS_MATRIX_COUNT];
 } tn_blas_problem;
 
-/* Queues the product. The bias has n elements; it and the residual have the result's type. The stream
- * remembers each problem's algorithm, so one that it has seen allocates nothing. */
+/* The alignment that can be promised of addresses and strides, given all their bits. */
+static inline int64_t tn_blas_alignment(CUdeviceptr bits)
+{
+    bits |= 256;
+    return (int64_t)(bits & -bits);
+}
+
+/* Queues the product. The bias has n elements; it and the residual have the result's type. The algorithm is
+ * the library's first suggestion, or if `tunes`, its fastest. The stream remembers it, so a problem that it
+ * has seen allocates nothing. */
 tenon_status tn_blas_multiply(tn_gpu_stream *stream, const tn_blas_problem *problem,
-                              const CUdeviceptr addresses[TN_BLAS_MATRIX_COUNT], CUdeviceptr bias,
+                              const CUdeviceptr addresses[TN_BLAS_MATRIX_COUNT], CUdeviceptr bias, bool tunes,
                               tenon_error *error);
 
 void tn_blas_free_cache(tn_gpu_stream *stream);

@@ -125,6 +125,36 @@ typedef struct tn_launch_config {
     X(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, 8)            \
     X(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE, 2)
 
+#define TN_CUDNN_TYPES(X)                                          \
+    X(cudnnStatus_t, int)                                          \
+    X(cudnnDataType_t, int)                                        \
+    X(cudnnTensorFormat_t, int)                                    \
+    X(cudnnMathType_t, int)                                        \
+    X(cudnnConvolutionMode_t, int)                                 \
+    X(cudnnConvolutionFwdAlgo_t, int)                              \
+    X(cudnnActivationMode_t, int)                                  \
+    X(cudnnNanPropagation_t, int)                                  \
+    X(cudnnHandle_t, struct tn_cudnn_handle *)                     \
+    X(cudnnTensorDescriptor_t, struct tn_cudnn_tensor *)           \
+    X(cudnnFilterDescriptor_t, struct tn_cudnn_filter *)           \
+    X(cudnnConvolutionDescriptor_t, struct tn_cudnn_convolution *) \
+    X(cudnnActivationDescriptor_t, struct tn_cudnn_activation *)
+
+#define TN_CUDNN_CONSTANTS(X)                              \
+    X(CUDNN_STATUS_SUCCESS, 0)                             \
+    X(CUDNN_DATA_FLOAT, 0)                                 \
+    X(CUDNN_DATA_HALF, 2)                                  \
+    X(CUDNN_DATA_BFLOAT16, 9)                              \
+    X(CUDNN_TENSOR_NHWC, 1)                                \
+    X(CUDNN_TENSOR_OP_MATH, 1)                             \
+    X(CUDNN_FMA_MATH, 3)                                   \
+    X(CUDNN_CROSS_CORRELATION, 1)                          \
+    X(CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM, 1) \
+    X(CUDNN_ACTIVATION_RELU, 1)                            \
+    X(CUDNN_ACTIVATION_IDENTITY, 5)                        \
+    X(CUDNN_NOT_PROPAGATE_NAN, 0)                          \
+    X(CUDNN_PROPAGATE_NAN, 1)
+
 /* Result, exported symbol, parameters. CUDA 12 and CUDA 13 both have all of these. */
 /* clang-format off */
 #define TN_DRIVER_FUNCTIONS(X)                                                                             \
@@ -190,6 +220,7 @@ typedef struct tn_launch_config {
 #define TN_BLAS_FUNCTIONS(X)                                                                               \
     X(cublasStatus_t, cublasLtCreate, (cublasLtHandle_t *))                                                \
     X(cublasStatus_t, cublasLtDestroy, (cublasLtHandle_t))                                                 \
+    X(size_t, cublasLtGetVersion, (void))                                                                  \
     X(const char *, cublasLtGetStatusName, (cublasStatus_t))                                               \
     X(cublasStatus_t, cublasLtMatmulDescCreate, (cublasLtMatmulDesc_t *, cublasComputeType_t,              \
                                                  cudaDataType))                                            \
@@ -219,6 +250,51 @@ typedef struct tn_launch_config {
                                        const void *, cublasLtMatrixLayout_t,                               \
                                        void *, cublasLtMatrixLayout_t,                                     \
                                        const cublasLtMatmulAlgo_t *, void *, size_t, CUstream))
+
+/* Those of cuDNN 9, which is optional. */
+#define TN_CUDNN_FUNCTIONS(X)                                                                              \
+    X(size_t, cudnnGetVersion, (void))                                                                     \
+    X(const char *, cudnnGetErrorString, (cudnnStatus_t))                                                  \
+    X(cudnnStatus_t, cudnnCreate, (cudnnHandle_t *))                                                       \
+    X(cudnnStatus_t, cudnnDestroy, (cudnnHandle_t))                                                        \
+    X(cudnnStatus_t, cudnnSetStream, (cudnnHandle_t, CUstream))                                            \
+    X(cudnnStatus_t, cudnnCreateTensorDescriptor, (cudnnTensorDescriptor_t *))                             \
+    X(cudnnStatus_t, cudnnDestroyTensorDescriptor, (cudnnTensorDescriptor_t))                              \
+    X(cudnnStatus_t, cudnnSetTensor4dDescriptor, (cudnnTensorDescriptor_t, cudnnTensorFormat_t,            \
+                                                  cudnnDataType_t, int, int, int, int))                    \
+    X(cudnnStatus_t, cudnnCreateFilterDescriptor, (cudnnFilterDescriptor_t *))                             \
+    X(cudnnStatus_t, cudnnDestroyFilterDescriptor, (cudnnFilterDescriptor_t))                              \
+    X(cudnnStatus_t, cudnnSetFilter4dDescriptor, (cudnnFilterDescriptor_t, cudnnDataType_t,                \
+                                                  cudnnTensorFormat_t, int, int, int, int))                \
+    X(cudnnStatus_t, cudnnCreateConvolutionDescriptor, (cudnnConvolutionDescriptor_t *))                   \
+    X(cudnnStatus_t, cudnnDestroyConvolutionDescriptor, (cudnnConvolutionDescriptor_t))                    \
+    X(cudnnStatus_t, cudnnSetConvolution2dDescriptor, (cudnnConvolutionDescriptor_t, int, int, int, int,   \
+                                                       int, int, cudnnConvolutionMode_t, cudnnDataType_t)) \
+    X(cudnnStatus_t, cudnnSetConvolutionGroupCount, (cudnnConvolutionDescriptor_t, int))                   \
+    X(cudnnStatus_t, cudnnSetConvolutionMathType, (cudnnConvolutionDescriptor_t, cudnnMathType_t))         \
+    X(cudnnStatus_t, cudnnCreateActivationDescriptor, (cudnnActivationDescriptor_t *))                     \
+    X(cudnnStatus_t, cudnnDestroyActivationDescriptor, (cudnnActivationDescriptor_t))                      \
+    X(cudnnStatus_t, cudnnSetActivationDescriptor, (cudnnActivationDescriptor_t, cudnnActivationMode_t,    \
+                                                    cudnnNanPropagation_t, double))                        \
+    X(cudnnStatus_t, cudnnGetConvolutionForwardWorkspaceSize, (cudnnHandle_t, cudnnTensorDescriptor_t,     \
+                                                               cudnnFilterDescriptor_t,                    \
+                                                               cudnnConvolutionDescriptor_t,               \
+                                                               cudnnTensorDescriptor_t,                    \
+                                                               cudnnConvolutionFwdAlgo_t, size_t *))       \
+    X(cudnnStatus_t, cudnnConvolutionForward, (cudnnHandle_t, const void *, cudnnTensorDescriptor_t,       \
+                                               const void *, cudnnFilterDescriptor_t, const void *,        \
+                                               cudnnConvolutionDescriptor_t, cudnnConvolutionFwdAlgo_t,    \
+                                               void *, size_t, const void *, cudnnTensorDescriptor_t,      \
+                                               void *))                                                    \
+    X(cudnnStatus_t, cudnnConvolutionBiasActivationForward, (cudnnHandle_t, const void *,                  \
+                                                             cudnnTensorDescriptor_t, const void *,        \
+                                                             cudnnFilterDescriptor_t, const void *,        \
+                                                             cudnnConvolutionDescriptor_t,                 \
+                                                             cudnnConvolutionFwdAlgo_t, void *, size_t,    \
+                                                             const void *, cudnnTensorDescriptor_t,        \
+                                                             const void *, cudnnTensorDescriptor_t,        \
+                                                             const void *, cudnnActivationDescriptor_t,    \
+                                                             cudnnTensorDescriptor_t, void *))
 /* clang-format on */
 
 #endif

@@ -3,7 +3,9 @@
 #include <string.h>
 
 #include "device/gpu/attention.h"
+#include "device/gpu/choices.h"
 #include "device/gpu/commands.h"
+#include "device/gpu/convolution.h"
 #include "device/gpu/loops.h"
 #include "device/gpu/matmul.h"
 #include "device/gpu/matvec.h"
@@ -85,6 +87,12 @@ static void prepare(tn_device *device, tn_plan *plan, tn_weights *weights)
                 TN_PUSH(plan->arena, &kernels, &likely->summarise.kernel);
             if (likely->summarise_by_keys.kernel.source)
                 TN_PUSH(plan->arena, &kernels, &likely->summarise_by_keys.kernel);
+        } else if (tn_gpu_is_convolution(step)) {
+            tn_gpu_convolution *convolution =
+                tn_gpu_prepare_convolution(plan->arena, (tn_gpu *)device, plan, step);
+            step->prepared = convolution;
+            if (!tn_gpu_convolution_library((tn_gpu *)device, plan, convolution))
+                TN_PUSH(plan->arena, &kernels, &convolution->likely);
         } else if (tn_gpu_is_routine(step)) {
             tn_gpu_routine *routine = TN_NEW(plan->arena, tn_gpu_routine, 1);
             *routine = tn_gpu_print_routine(plan->arena, step->node);
@@ -134,6 +142,17 @@ static void print_kernels(tn_device *device, const tn_plan *plan, tn_text *text)
             tn_print(text, "\n");
             for (int pass = 0; pass < likely->pass_count; pass++)
                 print_source(text, &first_users, step, likely->passes[pass].kernel.source);
+        } else if (tn_gpu_is_convolution(step)) {
+            tn_gpu_convolution *convolution =
+                tn_gpu_prepare_convolution(text->arena, (tn_gpu *)device, plan, step);
+            const char *library = tn_gpu_convolution_library((tn_gpu *)device, plan, convolution);
+            if (library)
+                tn_print(text, "// step %d: %s, convolution%s%s%s\n\n", step->id, library,
+                         convolution->for_libraries.bias ? " + bias" : "",
+                         convolution->for_libraries.residual ? " + residual" : "",
+                         convolution->for_libraries.has_relu ? ", ReLU" : "");
+            else
+                print_source(text, &first_users, step, convolution->likely.source);
         } else if (tn_gpu_is_routine(step)) {
             print_source(text, &first_users, step, tn_gpu_print_routine(text->arena, step->node).main.source);
         } else if (tn_gpu_is_matvec(plan, step)) {
@@ -158,6 +177,8 @@ static tenon_status queue_step(tn_stream *stream, const tn_step *step, const tn_
         return tn_gpu_launch_loops((tn_gpu_stream *)stream, step->prepared, frame, error);
     if (is_attention(step))
         return tn_gpu_launch_attention((tn_gpu_stream *)stream, step, frame, error);
+    if (tn_gpu_is_convolution(step))
+        return tn_gpu_launch_convolution((tn_gpu_stream *)stream, step, frame, error);
     if (tn_gpu_is_routine(step))
         return tn_gpu_launch_routine((tn_gpu_stream *)stream, step, frame, error);
     const tn_gpu_matmul *matmul = step->prepared;
@@ -179,6 +200,8 @@ static void close_device(tn_device *device)
 {
     tn_gpu *gpu = (tn_gpu *)device;
     tn_gpu_close_modules(gpu);
+    tn_gpu_close_choices(gpu);
+    pthread_mutex_destroy(&gpu->opening_cudnn);
     if (gpu->context && tn_gpu_enter(gpu, NULL) == TENON_OK) {
         if (gpu->blas)
             gpu->cuda.cublasLtDestroy(gpu->blas);
@@ -297,6 +320,7 @@ static tenon_status start(tn_gpu *gpu, int index, const char *isa, tenon_error *
     TN_CHECK(choose_architecture(gpu, isa, error));
     TN_CHECK(tn_cuda_load_toolkit(&gpu->cuda, gpu->architecture, error));
     TN_CHECK(start_context(gpu, error));
+    TN_CHECK(tn_gpu_open_choices(gpu, error));
     return tn_gpu_open_modules(gpu, error);
 }
 
@@ -306,6 +330,7 @@ tenon_status tn_cuda_open(int index, const char *isa, tn_device **out_device, te
     tn_gpu *gpu = tn_allocate_zeroed(sizeof *gpu);
     if (!gpu)
         return tn_out_of_memory(error);
+    pthread_mutex_init(&gpu->opening_cudnn, NULL);
     tn_device *device = &gpu->device;
     device->methods = &methods;
     device->target = &tn_gpu_target;

@@ -91,6 +91,23 @@ void tn_disk_cache_add_kernel(const tn_disk_cache *cache, tn_digest key, tn_dige
     write_file(cache, key, "kernel", &module, sizeof module);
 }
 
+bool tn_disk_cache_find_choice(const tn_disk_cache *cache, tn_digest key, int count, int *out_method)
+{
+    tn_file file;
+    if (!map_file(cache, key, "choice", &file))
+        return false;
+    bool sound = file.size == 1 && file.bytes[0] < count;
+    if (sound)
+        *out_method = file.bytes[0];
+    tn_file_unmap(&file);
+    return sound;
+}
+
+void tn_disk_cache_add_choice(const tn_disk_cache *cache, tn_digest key, int method)
+{
+    write_file(cache, key, "choice", &(uint8_t){(uint8_t)method}, 1);
+}
+
 bool tn_disk_cache_map_module(const tn_disk_cache *cache, tn_digest module, tn_file *out_file)
 {
     if (!map_file(cache, module, "module", out_file))

@@ -21,6 +21,10 @@ void tn_disk_cache_open(tn_disk_cache *cache);
 bool tn_disk_cache_find_kernel(const tn_disk_cache *cache, tn_digest key, tn_digest *out_module);
 void tn_disk_cache_add_kernel(const tn_disk_cache *cache, tn_digest key, tn_digest module);
 
+/* The method that tuning found fastest, as a number below `count`. */
+bool tn_disk_cache_find_choice(const tn_disk_cache *cache, tn_digest key, int count, int *out_method);
+void tn_disk_cache_add_choice(const tn_disk_cache *cache, tn_digest key, int method);
+
 /* Maps a module if it is there and intact. The caller unmaps it. */
 bool tn_disk_cache_map_module(const tn_disk_cache *cache, tn_digest module, tn_file *out_file);
 bool tn_disk_cache_add_module(const tn_disk_cache *cache, tn_digest module, const void *bytes, size_t size);

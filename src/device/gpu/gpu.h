@@ -3,6 +3,7 @@
  *     device.c ── loop_*.c                            loop kernels: see loops.h
  *        │           └──────────── modules.c ── compiler.c, disk_cache.c
  *        ├─────── matmul.c ─────── blas.c              products: arranged, handed to cuBLASLt
+ *        ├─────── convolution_*.c ─ cudnn.c           see convolution.h
  *        ├─────── attention_*.c                       fused attention: see attention.h
  *        ├─────── scatter.c, scan.c, sort.c           see routines.h
  *        ├─────── matvec.c ─────── block_function.c    products of one row, and their prologues
@@ -33,6 +34,10 @@ typedef struct tn_gpu {
     int processor_count, warp_threads;
     struct tn_gpu_modules *modules;
     _Atomic uint64_t unloaded_count; /* of modules, whose handles the driver may then use again */
+    struct tn_gpu_choices *choices;
+
+    pthread_mutex_t opening_cudnn;
+    bool has_sought_cudnn, has_cudnn;
 } tn_gpu;
 
 /* As `fault` in kernels/loops.cuh. */
@@ -68,6 +73,7 @@ typedef struct tn_gpu_stream {
     bool may_have_fault; /* a kernel that checks indices was queued since the last wait */
     CUfunction strided_copy;
     struct tn_blas_cache *blas_cache;
+    cudnnHandle_t cudnn; /* NULL until it is needed */
     tn_gpu_summary summaries[TN_GPU_SUMMARY_COUNT];
 } tn_gpu_stream;
 

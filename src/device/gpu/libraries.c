@@ -12,6 +12,7 @@
 
 #define OLDEST_CUDA 12
 #define NEWEST_CUDA 13
+#define CUDNN_MAJOR 9
 
 /* CUDA 13 dropped the GPUs before Turing. */
 #define OLDEST_ARCHITECTURE_IN_CUDA_13 75
@@ -25,6 +26,7 @@ typedef struct entry_point {
 static const entry_point driver_entry_points[] = {TN_DRIVER_FUNCTIONS(ENTRY_POINT){0}};
 static const entry_point nvrtc_entry_points[] = {TN_NVRTC_FUNCTIONS(ENTRY_POINT){0}};
 static const entry_point blas_entry_points[] = {TN_BLAS_FUNCTIONS(ENTRY_POINT){0}};
+static const entry_point cudnn_entry_points[] = {TN_CUDNN_FUNCTIONS(ENTRY_POINT){0}};
 
 typedef struct toolkit_library {
     const char *title;
@@ -117,15 +119,15 @@ static void *search_folders(const toolkit_library *library, int major)
     return handle;
 }
 
-static void *find_library(const toolkit_library *library, int newest)
+static void *find_library(const toolkit_library *library, int oldest, int newest)
 {
     void *handle = NULL;
-    for (int major = newest; major >= OLDEST_CUDA && !handle; major--) {
+    for (int major = newest; major >= oldest && !handle; major--) {
         char soname[64];
         snprintf(soname, sizeof soname, "%s.%d", library->file, major);
         handle = open_library(soname);
     }
-    for (int major = newest; major >= OLDEST_CUDA && !handle; major--)
+    for (int major = newest; major >= oldest && !handle; major--)
         handle = search_folders(library, major);
     return handle;
 }
@@ -177,7 +179,7 @@ tenon_status tn_cuda_load_toolkit(tn_cuda *cuda, int architecture, tenon_error *
 
     for (int i = 0; i < TN_COUNT_OF(toolkit_libraries); i++) {
         const toolkit_library *library = &toolkit_libraries[i];
-        void *handle = find_library(library, newest);
+        void *handle = find_library(library, OLDEST_CUDA, newest);
         if (!handle)
             return tn_error(
                 error, TENON_DEVICE_ERROR,
@@ -188,6 +190,13 @@ tenon_status tn_cuda_load_toolkit(tn_cuda *cuda, int architecture, tenon_error *
         TN_CHECK(bind_entry_points(cuda, handle, library->title, library->entry_points, error));
     }
     return TENON_OK;
+}
+
+bool tn_cuda_load_cudnn(tn_cuda *cuda)
+{
+    static const toolkit_library library = {"cuDNN", "libcudnn.so", .entry_points = cudnn_entry_points};
+    void *handle = find_library(&library, CUDNN_MAJOR, CUDNN_MAJOR);
+    return handle && bind_entry_points(cuda, handle, library.title, library.entry_points, NULL) == TENON_OK;
 }
 
 tenon_status tn_cuda_check(const tn_cuda *cuda, CUresult result, const char *action, tenon_error *error)

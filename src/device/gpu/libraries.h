@@ -3,14 +3,17 @@
 #ifndef TN_DEVICE_GPU_LIBRARIES_H
 #define TN_DEVICE_GPU_LIBRARIES_H
 
+#include <stdbool.h>
+
 #include "base/error.h"
 #include "device/gpu/cuda_tables.h"
 
 #define TN_DECLARE_TYPE(name, type) typedef type name;
 TN_CUDA_TYPES(TN_DECLARE_TYPE)
+TN_CUDNN_TYPES(TN_DECLARE_TYPE)
 
 #define TN_DECLARE_CONSTANT(name, value) name = value,
-enum { TN_CUDA_CONSTANTS(TN_DECLARE_CONSTANT) };
+enum { TN_CUDA_CONSTANTS(TN_DECLARE_CONSTANT) TN_CUDNN_CONSTANTS(TN_DECLARE_CONSTANT) };
 
 #define TN_DECLARE_FUNCTION(result, name, parameters) result(*name) parameters;
 typedef struct tn_cuda {
@@ -18,6 +21,7 @@ typedef struct tn_cuda {
     TN_DRIVER_FUNCTIONS(TN_DECLARE_FUNCTION)
     TN_NVRTC_FUNCTIONS(TN_DECLARE_FUNCTION)
     TN_BLAS_FUNCTIONS(TN_DECLARE_FUNCTION)
+    TN_CUDNN_FUNCTIONS(TN_DECLARE_FUNCTION)
 } tn_cuda;
 
 /* Opens and starts the driver. Having no GPU is an error. */
@@ -25,6 +29,9 @@ tenon_status tn_cuda_load_driver(tn_cuda *cuda, tenon_error *error);
 
 /* Opens an NVRTC and a cuBLASLt that suit the driver, and a GPU of this architecture (90 for 9.0). */
 tenon_status tn_cuda_load_toolkit(tn_cuda *cuda, int architecture, tenon_error *error);
+
+/* Opens cuDNN, and returns whether that worked. */
+bool tn_cuda_load_cudnn(tn_cuda *cuda);
 
 /* Turn a library's result into a status. `action` completes "cannot ...". */
 tenon_status tn_cuda_check(const tn_cuda *cuda, CUresult result, const char *action, tenon_error *error);

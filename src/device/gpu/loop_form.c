@@ -94,6 +94,13 @@ static void allow_for_buffers(const tn_gpu_study *study, const tn_frame *frame, 
             form->out_of_step |= 1u << study->kernel->instructions[i].access;
 }
 
+bool tn_gpu_buffers_keep_step(const tn_gpu_study *study, const tn_frame *frame)
+{
+    tn_gpu_form form = {TN_BY_PACKS, study->is_peeled, study->out_of_step};
+    allow_for_buffers(study, frame, &form);
+    return form.is_peeled == study->is_peeled && form.out_of_step == study->out_of_step;
+}
+
 static int64_t threads_to_hold(const tn_gpu_study *study, const tn_gpu_nest *nest)
 {
     return tn_divide_up(tn_max(nest->length, 0) / study->lanes, study->thread_packs);

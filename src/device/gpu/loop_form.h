@@ -47,6 +47,9 @@ tn_gpu_nest tn_gpu_measure_nest(const tn_kernel *kernel, const tn_frame *frame);
 tn_gpu_form tn_gpu_choose_form(const tn_gpu_study *study, const tn_gpu_nest *nest, int architecture,
                                const tn_frame *frame);
 
+/* Whether the buffers of a run are aligned as a study with packs supposes. */
+bool tn_gpu_buffers_keep_step(const tn_gpu_study *study, const tn_frame *frame);
+
 tn_gpu_sharing tn_gpu_share_rows(const tn_gpu *gpu, const tn_gpu_study *study, const tn_gpu_nest *nest,
                                  tn_gpu_method method);
 

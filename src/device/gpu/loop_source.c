@@ -73,7 +73,7 @@ static bool collects_lanes(const tn_gpu_study *study, int index)
 static bool is_for_each_lane(const tn_gpu_study *study, int index)
 {
     const tn_instruction *instruction = &study->kernel->instructions[index];
-    return study->lanes == 1 || instruction->kind == TN_DO_REDUCE ||
+    return study->lanes == 1 || instruction->kind == TN_DO_REDUCE || instruction->kind == TN_DO_RESULT ||
            instruction->loops >> (study->kernel->loop_count - 1) & 1;
 }
 
@@ -108,6 +108,8 @@ static void print_in_lane(const tn_gpu_pass *pass, int index)
     else if (study->roles[index].is_packed)
         tn_gpu_line(pass->printer, "%s v%d = x%d%s[%s];", tn_gpu_held_type(instruction->dtype), index, index,
                     study->roles[index].is_early ? "[k]" : "", study->lanes > 1 ? "lane" : "0");
+    else if (instruction->kind == TN_DO_RESULT)
+        tn_gpu_line(pass->printer, "f32 v%d = results[lane];", index);
     else if (is_for_each_lane(study, index))
         print_step(pass, index);
 }

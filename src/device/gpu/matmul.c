@@ -19,6 +19,7 @@ typedef struct product {
     int axis_count;
     batch_axis axes[TN_MAX_RANK]; /* innermost first */
     CUdeviceptr addresses[TN_BLAS_MATRIX_COUNT], bias;
+    bool tunes;
 } product;
 
 static bool continues(const batch_axis *outer, const batch_axis *inner)
@@ -92,10 +93,10 @@ static CUdeviceptr bytes_along(const product *p, const batch_axis *axis, int whi
  * library has no separate promise for the bias, which it reads as it writes the result. */
 static int64_t common_alignment(const product *p, int which)
 {
-    CUdeviceptr bits = 256 | p->addresses[which] | (which == TN_BLAS_D ? p->bias : 0);
+    CUdeviceptr bits = p->addresses[which] | (which == TN_BLAS_D ? p->bias : 0);
     for (int i = 0; i < p->axis_count; i++)
         bits |= bytes_along(p, &p->axes[i], which);
-    return (int64_t)(bits & -bits);
+    return tn_blas_alignment(bits);
 }
 
 static tenon_status multiply_all(tn_gpu_stream *stream, product *p, tenon_error *error)
@@ -119,7 +120,7 @@ static tenon_status multiply_all(tn_gpu_stream *stream, product *p, tenon_error 
                         (CUdeviceptr)(rest % p->axes[i].extent) * bytes_along(p, &p->axes[i], which);
             }
             p->problem.batch = tn_min(batch.extent - first, TN_BLAS_MAX_BATCH);
-            TN_CHECK(tn_blas_multiply(stream, &p->problem, addresses, p->bias, error));
+            TN_CHECK(tn_blas_multiply(stream, &p->problem, addresses, p->bias, p->tunes, error));
         }
     }
     return TENON_OK;
@@ -130,20 +131,25 @@ static tenon_status finish_empty_sum(tn_gpu_stream *stream, const tn_gpu_matmul 
 {
     if (matmul->empty_sum)
         return tn_gpu_launch_loops(stream, matmul->empty_sum, frame, error);
-    return tn_gpu_queue_clear(stream, tn_gpu_access_address(frame, &matmul->result, matmul->result_dtype),
-                              (size_t)count * tenon_dtype_size(matmul->result_dtype), error);
+    return tn_gpu_queue_clear(
+        stream, tn_gpu_access_address(frame, &matmul->epilogue.result, matmul->epilogue.result_dtype),
+        (size_t)count * tenon_dtype_size(matmul->epilogue.result_dtype), error);
 }
 
 static void find_addresses(product *p, const tn_step *step, const tn_frame *frame)
 {
     const tn_gpu_matmul *matmul = step->prepared;
     const tn_operand *a = &step->operands[0], *b = &step->operands[1];
-    const tn_access *residual = matmul->residual ? matmul->residual : &matmul->result;
+    const tn_access *residual =
+        matmul->epilogue.residual ? matmul->epilogue.residual : &matmul->epilogue.result;
     p->addresses[TN_BLAS_A] = tn_gpu_access_address(frame, &a->access, a->dtype);
     p->addresses[TN_BLAS_B] = tn_gpu_access_address(frame, &b->access, b->dtype);
-    p->addresses[TN_BLAS_RESIDUAL] = tn_gpu_access_address(frame, residual, matmul->result_dtype);
-    p->addresses[TN_BLAS_D] = tn_gpu_access_address(frame, &matmul->result, matmul->result_dtype);
-    p->bias = matmul->bias ? tn_gpu_access_address(frame, matmul->bias, matmul->result_dtype) : 0;
+    p->addresses[TN_BLAS_RESIDUAL] = tn_gpu_access_address(frame, residual, matmul->epilogue.result_dtype);
+    p->addresses[TN_BLAS_D] =
+        tn_gpu_access_address(frame, &matmul->epilogue.result, matmul->epilogue.result_dtype);
+    p->bias = matmul->epilogue.bias
+                  ? tn_gpu_access_address(frame, matmul->epilogue.bias, matmul->epilogue.result_dtype)
+                  : 0;
 }
 
 tenon_status tn_gpu_launch_matmul(tn_gpu_stream *stream, const tn_step *step, const tn_frame *frame,
@@ -155,13 +161,14 @@ tenon_status tn_gpu_launch_matmul(tn_gpu_stream *stream, const tn_step *step, co
     int batch_rank = a->rank - 2;
     product p = {.problem = {.operand_dtype = a->dtype,
                              .uses_tf32 = frame->plan->allows_tf32 && a->dtype == TN_F32 &&
-                                          matmul->result_dtype == TN_F32,
-                             .result_dtype = matmul->result_dtype,
+                                          matmul->epilogue.result_dtype == TN_F32,
+                             .result_dtype = matmul->epilogue.result_dtype,
                              .m = tn_size_value(bindings, a->dims[batch_rank]),
                              .k = tn_size_value(bindings, a->dims[batch_rank + 1]),
                              .n = tn_size_value(bindings, b->dims[batch_rank + 1]),
-                             .has_bias = matmul->bias != NULL,
-                             .has_residual = matmul->residual != NULL}};
+                             .has_bias = matmul->epilogue.bias != NULL,
+                             .has_residual = matmul->epilogue.residual != NULL},
+                 .tunes = frame->plan->tunes};
     tn_size_values(bindings, a->access.position.strides + batch_rank, 2, p.a_strides);
     tn_size_values(bindings, b->access.position.strides + batch_rank, 2, p.b_strides);
 

@@ -2,14 +2,11 @@
 #ifndef TN_DEVICE_GPU_MATMUL_H
 #define TN_DEVICE_GPU_MATMUL_H
 
+#include "device/gpu/library_epilogue.h"
 #include "device/gpu/loops.h"
 
-/* A matmul's result, in cuBLASLt's terms. */
 typedef struct tn_gpu_matmul {
-    tn_dtype result_dtype;
-    tn_access result;
-    const tn_access *bias;     /* one element for each column, or NULL */
-    const tn_access *residual; /* dense like the result, or NULL */
+    tn_gpu_library_epilogue epilogue; /* with no ReLU */
 
     /* The epilogue of a product that is all zeros, if it adds anything and k can be 0. */
     const tn_gpu_loops *empty_sum;

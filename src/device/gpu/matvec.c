@@ -118,23 +118,6 @@ static int choose_team(const tn_gpu *gpu, const weight_layout *layout, int piece
 
 /* ---- Source ---- */
 
-/* A kernel that stores `count` values in order, from a load or from TN_DO_RESULT. */
-static const tn_kernel *plain_kernel(tn_arena *arena, tn_instruction value, tn_size count, tn_access from,
-                                     tn_access to)
-{
-    tn_instruction instructions[] = {value,
-                                     {TN_DO_STORE, value.dtype, .operand_count = 1, .access = 1, .loops = 1}};
-    instructions[0].loops = 1;
-    tn_access accesses[] = {from, to};
-    tn_kernel kernel = {.loop_count = 1,
-                        .extents = {count},
-                        .instruction_count = 2,
-                        .access_count = 2,
-                        .instructions = TN_COPY(arena, instructions, 2),
-                        .accesses = TN_COPY(arena, accesses, 2)};
-    return TN_COPY(arena, &kernel, 1);
-}
-
 static const tn_kernel *prologue_of(tn_arena *arena, const tn_plan *plan, const tn_step *step)
 {
     if (step->prologue)
@@ -142,17 +125,8 @@ static const tn_kernel *prologue_of(tn_arena *arena, const tn_plan *plan, const 
     const tn_operand *a = &step->operands[0];
     tn_access vector = {a->access.buffer,
                         {a->access.position.offset, {a->access.position.strides[a->rank - 1]}}};
-    return plain_kernel(arena, (tn_instruction){TN_DO_LOAD, a->dtype},
-                        tn_size_constant(plan->sizes, layout_of(plan, step).k), vector, vector);
-}
-
-static const tn_kernel *epilogue_of(tn_arena *arena, const tn_plan *plan, const tn_step *step)
-{
-    if (step->kernel)
-        return step->kernel;
-    tn_access result = {step->result, {plan->sizes->zero, {plan->sizes->one}}};
-    return plain_kernel(arena, (tn_instruction){TN_DO_RESULT, step->node->dtype},
-                        tn_size_constant(plan->sizes, layout_of(plan, step).n), result, result);
+    return tn_gpu_plain_kernel(arena, (tn_instruction){TN_DO_LOAD, a->dtype},
+                               tn_size_constant(plan->sizes, layout_of(plan, step).k), vector, vector);
 }
 
 tn_gpu_matvec *tn_gpu_print_matvec(tn_arena *arena, const tn_gpu *gpu, const tn_plan *plan,
@@ -165,7 +139,7 @@ tn_gpu_matvec *tn_gpu_print_matvec(tn_arena *arena, const tn_gpu *gpu, const tn_
     tn_gpu_point_function prologue =
         tn_gpu_print_block_function(arena, plan, prologue_of(arena, plan, step), "prologue");
     tn_gpu_point_function epilogue =
-        tn_gpu_print_point_function(arena, epilogue_of(arena, plan, step), "epilogue");
+        tn_gpu_print_point_function(arena, tn_gpu_epilogue_of(arena, plan, step), "epilogue");
 
     tn_text source = {.arena = arena};
     tn_print(&source, "/* a vector times a matrix */\ntypedef %s element;\n", tn_gpu_type_name(dtype));

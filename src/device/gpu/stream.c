@@ -87,6 +87,8 @@ void tn_gpu_close_stream(tn_stream *handle)
         tn_pool_give_back(stream->summaries[i].block);
     if (tn_gpu_enter(gpu, NULL) == TENON_OK) {
         tn_gpu_close_commands(stream);
+        if (stream->cudnn)
+            gpu->cuda.cudnnDestroy(stream->cudnn);
         if (stream->scratch)
             gpu->cuda.cuMemFree_v2(tn_cuda_address(stream->scratch));
         if (stream->own_queue)

@@ -1,4 +1,5 @@
 /* Tiles in shared memory, and their products by mma.sync. A warp computes BANDS bands of each product. */
+#include "warp_products.cuh"
 
 constexpr int BANDS = TILE_QUERIES / (THREADS / WARP_THREADS) / 16;
 typedef fragments<BANDS, TILE_KEYS> score_layout;
@@ -25,10 +26,7 @@ template <int ROWS, int SIZE> struct shared_tile {
             UNROLLED_FOR (int piece = 0; piece < PIECES; piece += 8) {
                 bool exists = first_row + row < rows && (first_piece + piece) * 8 < SIZE;
                 if (first_piece + piece < PIECES)
-                    asm volatile(
-                        "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + row * PITCH + piece * 16),
-                        "l"(exists ? line + piece * 8 : from), "r"(exists ? 16 : 0)
-                        : "memory");
+                    start_copying(to + row * PITCH + piece * 16, exists ? line + piece * 8 : from, exists);
             }
         }
     }
@@ -38,17 +36,8 @@ template <int ROWS, int SIZE> struct shared_tile {
     template <bool TRANSPOSES>
     DEVICE void read(u32 (&words)[4], u32 row, u32 piece, u32 own_row, u32 own_piece) const
     {
-        u32 from = piece_at(own_row, piece % 8 + own_piece) + row * PITCH + piece / 8 * 128;
-        if constexpr (TRANSPOSES)
-            asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                         : "r"(from)
-                         : "memory");
-        else
-            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                         : "r"(from)
-                         : "memory");
+        read_matrices<TRANSPOSES>(words,
+                                  piece_at(own_row, piece % 8 + own_piece) + row * PITCH + piece / 8 * 128);
     }
 };
 
@@ -57,26 +46,6 @@ DEVICE void finish_loading()
     asm volatile("cp.async.wait_all;" ::: "memory");
     __syncthreads();
 }
-
-#define MULTIPLY_ADD(type)                                     \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \
-        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "  \
-        "{%0, %1, %2, %3};"                                    \
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])       \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-
-/* c += a·b, where each is 16 by 16. */
-DEVICE void multiply_add(f32 *c, const u32 *a, const u32 *b)
-{
-    UNROLLED_FOR (int half = 0; half < 2; half++, c += 4, b += 2) {
-        if constexpr (IS_BF16)
-            MULTIPLY_ADD("bf16");
-        else
-            MULTIPLY_ADD("f16");
-    }
-}
-
-#undef MULTIPLY_ADD
 
 /* scores += q·kᵀ. */
 template <int SIZE>

@@ -23,6 +23,9 @@ PYTEST := $(TOOLS)/python -m pytest -q --numprocesses $(JOBS) --dist worksteal
 C_FILES = $(shell find include src python tests examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 export PYTHONPATH := $(CURDIR)/build/test/python
 export TENON_COMMAND := $(CURDIR)/build/test/tenon
+# Without cached bytecode, each process spends seconds compiling its imports: over ten for PyTorch.
+unexport PYTHONDONTWRITEBYTECODE
+export PYTHONPYCACHEPREFIX := $(CURDIR)/build/bytecode
 MAKEFLAGS += --no-print-directory
 
 .PHONY: demo train test quick extra sanitize arm lint bench docs models test-build sanitize-build clean

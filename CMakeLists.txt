@@ -52,10 +52,12 @@ set_target_properties(tenon_static PROPERTIES OUTPUT_NAME tenon)
 foreach(library tenon tenon_static)
   target_include_directories(${library} INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
   target_link_libraries(${library} PRIVATE Threads::Threads m ${CMAKE_DL_LIBS})
+  add_library(tenon::${library} ALIAS ${library})
 endforeach()
 
 include(cmake/clients.cmake)
 include(cmake/provider.cmake)
+include(cmake/install.cmake)
 
 if(TENON_TESTS)
   enable_testing()

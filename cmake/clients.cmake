@@ -1,5 +1,5 @@
-# The library's two clients, the command and the Python package, and the install rules. Both clients link
-# it statically, so that each is one self-contained file.
+# The library's two clients, the command and the Python package. Both link it statically, so that each is one
+# self-contained file.
 
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(tenon_command ${command_sources})
@@ -25,17 +25,4 @@ if(TENON_PYTHON)
     get_filename_component(name ${source} NAME)
     file(CREATE_LINK ${source} ${package_folder}/${name} SYMBOLIC)
   endforeach()
-endif()
-
-if(SKBUILD)
-  install(TARGETS tenon_python LIBRARY DESTINATION tenon)
-  install(TARGETS tenon_command RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
-else()
-  install(TARGETS tenon tenon_static tenon_command)
-  install(DIRECTORY include/tenon TYPE INCLUDE)
-  # Paths relative to the file itself let the installed tree move.
-  file(RELATIVE_PATH include_from_pkgconfig ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig
-       ${CMAKE_INSTALL_FULL_INCLUDEDIR})
-  configure_file(cmake/tenon.pc.in tenon.pc @ONLY)
-  install(FILES ${PROJECT_BINARY_DIR}/tenon.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 endif()

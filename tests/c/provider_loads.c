@@ -3,6 +3,7 @@
  */
 #include <dirent.h>
 
+int example_main(int argc, char **argv);
 #define main example_main
 #include "../../examples/provider.c" /* NOLINT(bugprone-suspicious-include) */
 #undef main

@@ -93,19 +93,30 @@ static void *open_in_folder(const char *root, const char *folder, const toolkit_
     return handle;
 }
 
-/* Installed from a wheel, this code lies in site-packages/tenon, beside site-packages/nvidia. */
+/* Gives the folder above the one that holds `file`, if that one has the given name. */
+static bool find_folder_above(const char *file, const char *name, char folder[PATH_MAX])
+{
+    if (!file || !realpath(file, folder))
+        return false;
+    *strrchr(folder, '/') = 0;
+    char *end = strrchr(folder, '/');
+    if (!end || strcmp(end + 1, name) != 0)
+        return false;
+    *end = 0;
+    return true;
+}
+
+/* Installed from a wheel, this code lies in site-packages/tenon, beside site-packages/nvidia; or it is the
+ * command in the environment's bin, which need not have been activated. */
 static void *open_in_neighbouring_wheel(const toolkit_library *library, int major)
 {
     Dl_info self;
     char folder[PATH_MAX];
-    if (!dladdr(folders, &self) || !self.dli_fname || !realpath(self.dli_fname, folder))
-        return NULL;
-    char *package_end = strrchr(folder, '/');
-    *package_end = 0;
-    if (!(package_end = strrchr(folder, '/')) || strcmp(package_end, "/tenon") != 0)
-        return NULL;
-    *package_end = 0;
-    return open_in_folder(folder, "/nvidia/*/lib", library, major);
+    if (dladdr(folders, &self) && find_folder_above(self.dli_fname, "tenon", folder))
+        return open_in_folder(folder, "/nvidia/*/lib", library, major);
+    if (find_folder_above("/proc/self/exe", "bin", folder))
+        return open_in_folder(folder, "/lib*/python3*/*-packages/nvidia/*/lib", library, major);
+    return NULL;
 }
 
 static void *search_folders(const toolkit_library *library, int major)

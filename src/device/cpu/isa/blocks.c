@@ -83,8 +83,8 @@ BLOCK_FUNCTION(random_with_one_key)
 
 /* ---- Functions ---- */
 
-#define FLOAT_MIN(x, y) (((x) < (y)) | ((x) != (x)) ? (x) : (y))
-#define FLOAT_MAX(x, y) (((x) > (y)) | ((x) != (x)) ? (x) : (y))
+#define FLOAT_MIN(x, y) ((((x) < (y)) | ((x) != (x))) ? (x) : (y))
+#define FLOAT_MAX(x, y) ((((x) > (y)) | ((x) != (x))) ? (x) : (y))
 #define INTEGER_MIN(x, y) ((x) < (y) ? (x) : (y))
 #define INTEGER_MAX(x, y) ((x) > (y) ? (x) : (y))
 #define SUM(x, y) ((x) + (y))

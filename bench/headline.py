@@ -36,21 +36,12 @@ def parse_arguments():
 def report(arguments):
     import torch
 
-    import tenon
-    from bench import llama, llama_files, row_kernels
+    from bench import llama, llama_files, row_kernels, timing
 
     device, small = arguments.device, arguments.small
-    if device == "cuda" and not torch.cuda.is_available():
-        sys.exit("PyTorch finds no GPU. To try the script without one: --device cpu --small")
+    timing.start_table(device, "bfloat16", small)
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
-    hardware = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-    print(
-        f"{hardware}, bfloat16{', toy sizes' if small else ''}. "
-        f"Tenon {tenon.__version__}, PyTorch {torch.__version__}. Medians.\n\n"
-        "| Work | Eager | torch.compile | Tenon | Tenon's time over torch.compile's |\n"
-        "|---|---|---|---|---|"
-    )
     parts = arguments.parts or PARTS
     if "rows" in parts:
         row_kernels.report(device, small)

@@ -12,7 +12,7 @@ import transformers as hf
 import tenon
 
 from . import llama_session
-from .timing import NAMES, check, distance, median_seconds, print_row, timed
+from .timing import NAMES, check, distance, median_seconds, milliseconds, print_row, timed
 
 # bfloat16's roundings add up over the layers, by an amount that the weights decide. So Tenon may be
 # this many times as far from eager PyTorch as torch.compile is, or as a few roundings are.
@@ -20,10 +20,6 @@ LEEWAY = 3
 FEW_ROUNDINGS = 2 * 2.0**-8
 
 STEPS_PER_TURN = 16
-
-
-def milliseconds(seconds):
-    return f"{seconds * 1e3:.3g} ms"
 
 
 def torch_decoder(model, cache, one_token):

@@ -6,6 +6,8 @@ from statistics import median
 
 import torch
 
+import tenon
+
 NAMES = ("eager PyTorch", "torch.compile", "Tenon")
 
 
@@ -35,6 +37,23 @@ def distance(got, wanted):
 def check(title, name, got, wanted, bound):
     if got.shape != wanted.shape or not distance(got, wanted) <= bound:
         sys.exit(f"{title}: the result of {name} is wrong: over {bound:.1e} from the right one.")
+
+
+def milliseconds(seconds):
+    return f"{seconds * 1e3:.3g} ms"
+
+
+def start_table(device, dtype_name, small):
+    """Checks that the device is there, and prints what goes above the rows."""
+    if device == "cuda" and not torch.cuda.is_available():
+        sys.exit("PyTorch finds no GPU. To try the script without one: --device cpu --small")
+    hardware = torch.cuda.get_device_name() if device == "cuda" else "CPU"
+    print(
+        f"{hardware}, {dtype_name}{', toy sizes' if small else ''}. "
+        f"Tenon {tenon.__version__}, PyTorch {torch.__version__}. Medians.\n\n"
+        "| Work | Eager | torch.compile | Tenon | Tenon's time over torch.compile's |\n"
+        "|---|---|---|---|---|"
+    )
 
 
 def print_row(title, seconds, describe, with_eager=False):

@@ -13,11 +13,15 @@ foreach(source ${test_sources})
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
-# Only this test sees NVIDIA's headers, and it skips itself without them.
+# Only these two see NVIDIA's headers, and are empty without them. A Python test loads the mock.
+add_library(mock_cudnn SHARED mock_cudnn.c)
+set_target_properties(mock_cudnn PROPERTIES OUTPUT_NAME cudnn SOVERSION 9 LIBRARY_OUTPUT_DIRECTORY mock)
+target_link_libraries(mock_cudnn PRIVATE ${CMAKE_DL_LIBS})
 find_path(CUDA_HEADERS cublasLt.h HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda /opt/cuda
           PATH_SUFFIXES include)
 if(CUDA_HEADERS)
   target_include_directories(test_cuda_declarations SYSTEM PRIVATE ${CUDA_HEADERS})
+  target_include_directories(mock_cudnn SYSTEM PRIVATE ${CUDA_HEADERS})
 endif()
 
 # A Python test links this one to ONNX Runtime.

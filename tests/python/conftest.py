@@ -37,6 +37,13 @@ def device(request):
 
 
 @pytest.fixture(scope="session")
+def gpu(device):
+    if not device.startswith("cuda"):
+        pytest.skip("needs --device cuda")
+    return device
+
+
+@pytest.fixture(scope="session")
 def sample(request):
     """For a test that loops over cases of its own. Mark it `unsampled`."""
     return request.config.getoption("--sample")

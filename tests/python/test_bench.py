@@ -42,6 +42,17 @@ def test_the_headline_table_has_every_row(tmp_path):
 
 
 @pytest.mark.extra
+def test_the_gpu_models_table_has_every_row():
+    output = subprocess.check_output(
+        [sys.executable, zoo.ROOT / "bench" / "gpu_models.py", "--device=cpu", "--small"],
+        text=True,
+        env=os.environ | {"TORCH_COMPILE_DISABLE": "1"},
+    )
+    kinds = [line.split()[1].strip(",") for line in output.splitlines() if line.startswith("| ")]
+    assert kinds == ["Work", *["BERT-base"] * 2, *["ResNet-50"] * 6]
+
+
+@pytest.mark.extra
 def test_the_training_table_has_every_row(tmp_path):
     command = [sys.executable, zoo.ROOT / "bench" / "training.py", "loss", "minilm", "--small"]
     output = subprocess.check_output(

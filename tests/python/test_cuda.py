@@ -22,13 +22,6 @@ from test_command import COMMAND
 TABLES = Path(__file__).parents[2] / "src/device/gpu/cuda_tables.h"
 
 
-@pytest.fixture
-def gpu(device):
-    if not device.startswith("cuda"):
-        pytest.skip("needs --device cuda")
-    return device
-
-
 def session_for(model, device, **options):
     return tenon.InferenceSession(model.SerializeToString(), device=device, **options)
 

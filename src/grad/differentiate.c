@@ -42,6 +42,7 @@ static void apply_rule(tn_tape *t, tn_value node, tn_value gradient)
     case TN_SCAN: tn_scan_rule(t, node, gradient); break;
     case TN_REDUCE: tn_reduce_rule(t, node, gradient); break;
     case TN_MATMUL: tn_matmul_rule(t, node, gradient); break;
+    case TN_BLOCK_MATMUL: tn_block_matmul_rule(t, node, gradient); break;
     case TN_CONVOLUTION: tn_convolution_rule(t, node, gradient); break;
     case TN_ATTENTION: tn_attention_rule(t, node, gradient); break;
     case TN_SOFTMAX: tn_softmax_rule(t, node, node, gradient); break;

@@ -35,6 +35,39 @@ void tn_matmul_rule(tn_tape *t, tn_value node, tn_value gradient)
         add_product(t, right, transposed(b, tn_saved(t, left)), g);
 }
 
+void tn_block_matmul_rule(tn_tape *t, tn_value node, tn_value gradient)
+{
+    tn_builder *b = t->b;
+    tn_value x = node->inputs[0], g = tn_cast(b, gradient, x->dtype), inputs[TN_BLOCK_ZERO_POINTS + 1] = {0};
+    bool weights_are_active = false;
+    for (int i = TN_BLOCK_CODES; i < node->input_count; i++) {
+        inputs[i] = tn_saved(t, node->inputs[i]);
+        weights_are_active |= t->active[node->inputs[i]->id];
+    }
+    if (t->active[x->id])
+        add_product(t, x, g, tn_block_weights(b, node, inputs));
+    if (!weights_are_active)
+        return;
+
+    tn_value codes = tn_centred_codes(b, node, inputs), columns = transposed(b, g);
+    tn_size zero = b->sizes->zero, padded = tn_size_product(b->sizes, codes->dims + 1, 2);
+    tn_value of_weights = tn_cast(b, tn_matmul_wide(b, columns, tn_saved(t, x)), TN_F32);
+    of_weights =
+        tn_pad(b, of_weights, (tn_size[]){zero, zero},
+               (tn_size[]){zero, tn_size_subtract(b->sizes, padded, x->dims[1])}, tn_real(b, TN_F32, 0));
+    of_weights = tn_split_axis(b, of_weights, 1, codes->dims[1], codes->dims[2]);
+    for (int i = TN_BLOCK_SCALES; i < node->input_count; i++) {
+        if (!t->active[node->inputs[i]->id])
+            continue;
+        tn_value slope =
+            i == TN_BLOCK_SCALES
+                ? codes
+                : tn_unsqueeze(b, tn_unary(b, TN_NEG, tn_widen(b, inputs[TN_BLOCK_SCALES])), TN_AXIS(2));
+        tn_value total = tn_reduce(b, TN_ADD, tn_binary(b, TN_MUL, of_weights, slope), TN_AXIS(2));
+        tn_add_gradient(t, node->inputs[i], tn_cast(b, tn_squeeze(b, total, TN_AXIS(2)), inputs[i]->dtype));
+    }
+}
+
 /* ---- Attention ---- */
 
 void tn_attention_rule(tn_tape *t, tn_value node, tn_value gradient)

@@ -104,6 +104,7 @@ void tn_scan_rule(tn_tape *t, tn_value node, tn_value gradient);
 
 /* layers.c */
 void tn_matmul_rule(tn_tape *t, tn_value node, tn_value gradient);
+void tn_block_matmul_rule(tn_tape *t, tn_value node, tn_value gradient);
 void tn_attention_rule(tn_tape *t, tn_value node, tn_value gradient);
 void tn_composite_rule(tn_tape *t, tn_value node, tn_value gradient);
 

@@ -10,14 +10,13 @@ static int32_t checked_step(tn_builder *b, int64_t step)
     return (int32_t)step;
 }
 
-tn_value tn_convolve(tn_builder *b, tn_value x, tn_value filter, int64_t groups, const int64_t *strides,
-                     const int64_t *dilations, const tn_size *pad_before, const tn_size *pad_after)
+/* `inputs` are those of either primitive. */
+static tn_value convolve(tn_builder *b, tn_value *inputs, int input_count, int64_t groups,
+                         const int64_t *strides, const int64_t *dilations, const tn_size *pad_before,
+                         const tn_size *pad_after)
 {
     tn_sizes *s = b->sizes;
-    if (x->dtype != filter->dtype || !tn_is_float(x->dtype))
-        tn_fail(b, TENON_INVALID_MODEL,
-                "its operands must have one type, of floats, but are %s and %s; add a Cast",
-                tn_describe(b, x), tn_describe(b, filter));
+    tn_value x = inputs[0], filter = inputs[1];
     int spatial = x->rank - 2;
     if (spatial < 1 || filter->rank != x->rank || groups < 1 || groups > INT32_MAX)
         tn_fail(b, TENON_INVALID_MODEL, "%s cannot be convolved with %s in %" PRId64 " groups",
@@ -25,16 +24,17 @@ tn_value tn_convolve(tn_builder *b, tn_value x, tn_value filter, int64_t groups,
     /* Decomposed, it needs the batch, groups, two axes of channels, the positions and the taps. */
     if (4 + 2 * spatial > TN_MAX_RANK)
         tn_fail(b, TENON_UNSUPPORTED, "a convolution may have at most %d spatial axes", TN_MAX_RANK / 2 - 2);
-    x = tn_require_dim(b, x, 1, tn_size_times(s, filter->dims[1], groups),
-                       "the input must have the filter's channels times the groups");
+    inputs[0] = x = tn_require_dim(b, x, 1, tn_size_times(s, filter->dims[1], groups),
+                                   "the input must have the filter's channels times the groups");
     tn_size per_group = tn_size_floor_divide(s, filter->dims[0], tn_size_constant(s, groups));
     tn_require_equal(b, tn_size_times(s, per_group, groups), filter->dims[0],
                      "the groups must divide the filters");
 
     tn_shape shape = {x->rank, {x->dims[0], filter->dims[0]}};
     tn_size padding[TN_MAX_RANK];
-    tn_value inputs[] = {x, filter};
-    tn_node sketch = tn_sketch(TN_CONVOLUTION, x->dtype, shape.rank, shape.dims, inputs, 2);
+    bool of_bytes = input_count > 2;
+    tn_node sketch = tn_sketch(of_bytes ? TN_BYTE_CONVOLUTION : TN_CONVOLUTION, of_bytes ? TN_I32 : x->dtype,
+                               shape.rank, shape.dims, inputs, input_count);
     sketch.attributes.convolution.groups = groups;
     sketch.sizes = padding;
     sketch.size_count = 2 * spatial;
@@ -54,7 +54,25 @@ tn_value tn_convolve(tn_builder *b, tn_value x, tn_value filter, int64_t groups,
         shape.dims[2 + i] =
             tn_size_plus(s, tn_size_floor_divide(s, slack, tn_size_constant(s, strides[i])), 1);
     }
-    return tn_size_is(s, x->dims[1], 0) ? tn_zeros(b, x->dtype, &shape) : tn_add_node(b, &sketch);
+    return tn_size_is(s, x->dims[1], 0) ? tn_zeros(b, sketch.dtype, &shape) : tn_add_node(b, &sketch);
+}
+
+tn_value tn_convolve(tn_builder *b, tn_value x, tn_value filter, int64_t groups, const int64_t *strides,
+                     const int64_t *dilations, const tn_size *pad_before, const tn_size *pad_after)
+{
+    if (x->dtype != filter->dtype || !tn_is_float(x->dtype))
+        tn_fail(b, TENON_INVALID_MODEL,
+                "its operands must have one type, of floats, but are %s and %s; add a Cast",
+                tn_describe(b, x), tn_describe(b, filter));
+    return convolve(b, (tn_value[]){x, filter}, 2, groups, strides, dilations, pad_before, pad_after);
+}
+
+tn_value tn_convolve_bytes(tn_builder *b, tn_bytes x, tn_bytes filter, int64_t groups, const int64_t *strides,
+                           const int64_t *dilations, const tn_size *pad_before, const tn_size *pad_after)
+{
+    tn_value inputs[4] = {x.values, filter.values, tn_spread_zero_point(b, x, ~(tn_axes)0)};
+    inputs[3] = tn_spread_zero_point(b, filter, ~TN_AXIS(0));
+    return convolve(b, inputs, 4, groups, strides, dilations, pad_before, pad_after);
 }
 
 tn_value tn_convolution_windows(tn_builder *b, tn_value node, tn_value x)

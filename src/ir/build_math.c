@@ -236,13 +236,20 @@ static tn_value broadcast_batch(tn_builder *b, tn_value x, tn_shape batch)
     return tn_broadcast_to(b, x, &batch);
 }
 
-static tn_value multiply_matrices(tn_builder *b, tn_value left, tn_value right, tn_dtype dtype)
+static tn_value as_rows(tn_builder *b, tn_value x)
 {
+    tn_shape rows = {2, {tn_size_product(b->sizes, x->dims, x->rank - 1), x->dims[x->rank - 1]}};
+    return tn_reshape_unchecked(b, x, &rows);
+}
+
+/* The operands are left and right; and for bytes, the zero point of each, which has its rank. */
+static tn_value multiply_matrices(tn_builder *b, tn_value *operands, int count, tn_dtype dtype)
+{
+    const char *demand = "the inner sizes of a matrix product must be equal";
+    tn_value left = operands[0], right = operands[1];
     tn_size inner = left->dims[left->rank - 1];
-    tn_require_equal(b, inner, right->dims[right->rank - 2],
-                     "the inner sizes of a matrix product must be equal");
-    right =
-        tn_require_dim(b, right, right->rank - 2, inner, "the inner sizes of a matrix product must be equal");
+    tn_require_equal(b, inner, right->dims[right->rank - 2], demand);
+    operands[1] = right = tn_require_dim(b, right, right->rank - 2, inner, demand);
 
     tn_shape left_batch = tn_shape_of(left), right_batch = tn_shape_of(right);
     left_batch.rank -= 2;
@@ -255,28 +262,39 @@ static tn_value multiply_matrices(tn_builder *b, tn_value left, tn_value right, 
 
     /* With one matrix on the right, as in a linear layer, the batch is only more rows. */
     if (right->rank == 2 && left->rank > 2) {
-        tn_shape rows = {2, {tn_size_product(b->sizes, left->dims, left->rank - 1), inner}};
-        tn_value product = multiply_matrices(b, tn_reshape_unchecked(b, left, &rows), right, dtype);
-        return tn_reshape_unchecked(b, product, &shape);
+        for (int i = 0; i < count; i += 2)
+            operands[i] = as_rows(b, operands[i]);
+        return tn_reshape_unchecked(b, multiply_matrices(b, operands, count, dtype), &shape);
     }
-    tn_value inputs[2] = {broadcast_batch(b, left, batch)};
-    inputs[1] = broadcast_batch(b, right, batch);
-    tn_node sketch = tn_sketch(TN_MATMUL, dtype, shape.rank, shape.dims, inputs, 2);
+    for (int i = 0; i < count; i++)
+        operands[i] = broadcast_batch(b, operands[i], batch);
+    tn_node sketch =
+        tn_sketch(count == 2 ? TN_MATMUL : TN_BYTE_MATMUL, dtype, shape.rank, shape.dims, operands, count);
     return tn_add_node(b, &sketch);
+}
+
+static tn_value multiply(tn_builder *b, tn_bytes left, tn_bytes right, bool of_bytes, tn_dtype dtype)
+{
+    bool is_row = left.values->rank == 1, is_column = right.values->rank == 1;
+    if (left.values->rank == 0 || right.values->rank == 0)
+        tn_fail(b, TENON_INVALID_MODEL, "a matrix product takes no scalars; use Mul");
+    left.values = is_row ? tn_unsqueeze(b, left.values, TN_AXIS(0)) : left.values;
+    right.values = is_column ? tn_unsqueeze(b, right.values, TN_AXIS(1)) : right.values;
+    tn_value operands[4] = {left.values, right.values};
+    if (of_bytes) {
+        operands[2] = tn_spread_zero_point(b, left, TN_AXIS(left.values->rank - 1));
+        operands[3] = tn_spread_zero_point(b, right, TN_AXIS(right.values->rank - 2));
+    }
+    tn_value product = multiply_matrices(b, operands, of_bytes ? 4 : 2, dtype);
+    return tn_squeeze(
+        b, product, (is_row ? TN_AXIS(product->rank - 2) : 0) | (is_column ? TN_AXIS(product->rank - 1) : 0));
 }
 
 static tn_value matmul(tn_builder *b, tn_value left, tn_value right, tn_dtype dtype)
 {
     require_same_dtype(b, left, right);
     require_function_takes(b, TN_MUL, left);
-    if (left->rank == 0 || right->rank == 0)
-        tn_fail(b, TENON_INVALID_MODEL, "a matrix product takes no scalars; use Mul");
-    tn_value rows = left->rank == 1 ? tn_unsqueeze(b, left, TN_AXIS(0)) : left;
-    tn_value columns = right->rank == 1 ? tn_unsqueeze(b, right, TN_AXIS(1)) : right;
-    tn_value product = multiply_matrices(b, rows, columns, dtype);
-    return tn_squeeze(b, product,
-                      (left->rank == 1 ? TN_AXIS(product->rank - 2) : 0) |
-                          (right->rank == 1 ? TN_AXIS(product->rank - 1) : 0));
+    return multiply(b, (tn_bytes){left}, (tn_bytes){right}, false, dtype);
 }
 
 tn_value tn_matmul(tn_builder *b, tn_value left, tn_value right)
@@ -287,6 +305,11 @@ tn_value tn_matmul(tn_builder *b, tn_value left, tn_value right)
 tn_value tn_matmul_wide(tn_builder *b, tn_value left, tn_value right)
 {
     return matmul(b, left, right, tn_compute_dtype(left->dtype));
+}
+
+tn_value tn_byte_matmul(tn_builder *b, tn_bytes left, tn_bytes right)
+{
+    return multiply(b, left, right, true, TN_I32);
 }
 
 tn_value tn_host(tn_builder *b, tn_host_work work, const tn_value *operands, int operand_count,

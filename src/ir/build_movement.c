@@ -333,3 +333,35 @@ tn_value tn_take_along_axis(tn_builder *b, tn_value data, tn_value indices, int 
     tn_shape shape = tn_shape_of(indices);
     return tn_gather(b, data, follows, &indices, &shape, wraps);
 }
+
+tn_value tn_split_axis(tn_builder *b, tn_value x, int axis, tn_size outer, tn_size inner)
+{
+    tn_shape shape = {0};
+    for (int i = 0; i < x->rank; i++) {
+        if (i == axis)
+            tn_append_dim(b, &shape, outer);
+        tn_append_dim(b, &shape, i == axis ? inner : x->dims[i]);
+    }
+    return tn_reshape(b, x, &shape);
+}
+
+tn_value tn_merge_axes(tn_builder *b, tn_value x, int axis)
+{
+    tn_shape shape = {.rank = x->rank - 1};
+    for (int i = 0; i < shape.rank; i++)
+        shape.dims[i] = x->dims[i + (i > axis)];
+    shape.dims[axis] = tn_size_multiply(b->sizes, x->dims[axis], x->dims[axis + 1]);
+    return tn_reshape(b, x, &shape);
+}
+
+tn_value tn_unpack_bits(tn_builder *b, tn_value bytes, int bits)
+{
+    if (bits == 8)
+        return bytes;
+    tn_shape shape = tn_shape_of(bytes);
+    tn_size each = tn_size_constant(b->sizes, 8 / bits);
+    tn_value shifts = tn_binary_scalar(b, TN_MUL, tn_cast(b, tn_iota(b, each), TN_U8), bits);
+    tn_value shifted = tn_binary(b, TN_SHIFT_RIGHT, tn_unsqueeze(b, bytes, TN_AXIS(bytes->rank)), shifts);
+    shape.dims[shape.rank - 1] = tn_size_multiply(b->sizes, shape.dims[shape.rank - 1], each);
+    return tn_reshape_unchecked(b, tn_binary_scalar(b, TN_AND, shifted, (1 << bits) - 1), &shape);
+}

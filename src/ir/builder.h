@@ -164,6 +164,13 @@ tn_value tn_apply_view(tn_builder *b, tn_value x, const tn_view *view);
 /* Requires the same number of elements, and no negative size. */
 tn_value tn_reshape(tn_builder *b, tn_value x, const tn_shape *shape);
 
+/* Reshapes one axis into [outer, inner], and the two axes from `axis` on into one. */
+tn_value tn_split_axis(tn_builder *b, tn_value x, int axis, tn_size outer, tn_size inner);
+tn_value tn_merge_axes(tn_builder *b, tn_value x, int axis);
+
+/* Splits each uint8 along the last axis into 8 / `bits` of them, the lowest bits first. */
+tn_value tn_unpack_bits(tn_builder *b, tn_value bytes, int bits);
+
 /* Axis i of the result is axis order[i] of x. */
 tn_value tn_permute(tn_builder *b, tn_value x, const int *order);
 tn_value tn_swap_axes(tn_builder *b, tn_value x, int first, int second);
@@ -251,6 +258,32 @@ typedef struct tn_host_work {
  * read-back, or else fills a result as large as it can be, which is then sliced. */
 tn_value tn_host(tn_builder *b, tn_host_work work, const tn_value *operands, int operand_count,
                  tn_dtype dtype, const tn_shape *shape);
+
+/* ---- Quantized products: see TN_BYTE_MATMUL ---- */
+
+/* Bytes, and a zero point of their type that can be broadcast to them. A NULL one is 0. */
+typedef struct tn_bytes {
+    tn_value values, zero_point;
+} tn_bytes;
+
+/* The zero points of matrices may differ from row to row on the left, and from column to column on the right.
+ * Those of a convolution differ only from filter to filter. */
+tn_value tn_byte_matmul(tn_builder *b, tn_bytes left, tn_bytes right);
+tn_value tn_convolve_bytes(tn_builder *b, tn_bytes x, tn_bytes filter, int64_t groups, const int64_t *strides,
+                           const int64_t *dilations, const tn_size *pad_before, const tn_size *pad_after);
+
+/* The zero point, broadcast to the shape of the values but for a size of 1 on the `shared` axes. */
+tn_value tn_spread_zero_point(tn_builder *b, tn_bytes x, tn_axes shared);
+
+/* For a block matmul like `node` over these inputs: its codes less their zero points, as float32[n, blocks,
+ * block size]; and its weights as [n, k], in the type of its first input. */
+tn_value tn_centred_codes(tn_builder *b, tn_value node, const tn_value *inputs);
+tn_value tn_block_weights(tn_builder *b, tn_value node, const tn_value *inputs);
+
+/* What each of the three primitives gives, from products of floats. */
+tn_value tn_byte_matmul_by_parts(tn_builder *b, tn_value node);
+tn_value tn_byte_convolution_by_parts(tn_builder *b, tn_value node);
+tn_value tn_block_matmul_by_parts(tn_builder *b, tn_value node);
 
 /* ---- Attention: see TN_ATTENTION ---- */
 

@@ -213,7 +213,7 @@ static bool is_foldable(tn_primitive primitive)
 tn_value tn_fold(tn_builder *b, tn_value sketch)
 {
     int64_t count = is_foldable(sketch->primitive) ? tn_static_count(b->sizes, sketch) : -1;
-    if (count < 0 || (sketch->primitive == TN_CONVOLUTION && sketch->attributes.convolution.channels_last))
+    if (count < 0 || (tn_is_convolution(sketch) && sketch->attributes.convolution.channels_last))
         return NULL;
     if (tn_keeps_order(b->sizes, sketch) && sketch->inputs[0]->primitive == TN_CONSTANT) {
         tn_node same_data = *sketch->inputs[0];

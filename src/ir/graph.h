@@ -63,6 +63,18 @@ typedef enum tn_primitive {
      * each in the order [b, positions, h, features]. */
     TN_ATTENTION_GRADIENT,
 
+    /* Quantized, and heavy too. The first two take int8 or uint8 operands, and then the zero point of each,
+     * in its type and of its rank. They give the exact product of the operands less their zero points, as
+     * int32. */
+    TN_BYTE_MATMUL,      /* a, b, zero points [batch..., m, 1] and [batch..., 1, n] */
+    TN_BYTE_CONVOLUTION, /* x, filter, zero points [1...] and [out, 1...]; the rest as for a convolution */
+
+    /* Floats x[m, k], uint8 codes[n, blocks, bytes], scales[n, blocks] of up to 32 bits, and perhaps float
+     * zero points of that shape, which are otherwise 2^(bits - 1); `blocks`. Gives x·wᵀ[m, n] in the type of
+     * its sums, where w is (code - zero point) · scale. A byte has its first code in its lowest bits, and the
+     * last block may reach past k. */
+    TN_BLOCK_MATMUL,
+
     /* Composite: each has a decomposition into the above, and is computed in at least float32. */
     TN_SOFTMAX,       /* x; `axes` */
     TN_LOG_SOFTMAX,   /* x; `axes` */
@@ -163,6 +175,10 @@ typedef union tn_attributes {
         bool channels_last;
     } convolution;
     struct {
+        int bits;             /* 2, 4 or 8 */
+        bool may_round_input; /* to int8, with a scale for each block */
+    } blocks;
+    struct {
         double scale;
         double dropout;            /* the ratio, as in tn_drop_out() over [b, h, queries, keys] */
         bool nan_weights_are_zero; /* as exporters ask for rows that are wholly masked */
@@ -189,6 +205,9 @@ typedef union tn_attributes {
         int least_rank, most_rank; /* among a sequence's tensors */
     } bundle;
 } tn_attributes;
+
+/* The inputs of a block matmul after the first. */
+enum { TN_BLOCK_CODES = 1, TN_BLOCK_SCALES, TN_BLOCK_ZERO_POINTS };
 
 #define TN_INDEXED (-1)
 #define TN_BROADCAST (-1)
@@ -297,9 +316,14 @@ static inline bool tn_is_attention(tn_value x)
     return x->primitive == TN_ATTENTION || x->primitive == TN_ATTENTION_GRADIENT;
 }
 
+static inline bool tn_is_convolution(tn_value x)
+{
+    return x->primitive == TN_CONVOLUTION || x->primitive == TN_BYTE_CONVOLUTION;
+}
+
 static inline bool tn_is_heavy(tn_value x)
 {
-    return x->primitive == TN_MATMUL || x->primitive == TN_CONVOLUTION || tn_is_attention(x);
+    return x->primitive >= TN_MATMUL && x->primitive <= TN_BLOCK_MATMUL;
 }
 
 /* Which input is attention's bias, or -1. */

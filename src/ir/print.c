@@ -101,6 +101,8 @@ static void print_details(tn_text *text, tn_sizes *sizes, tn_value node)
         tn_print(text, " by %s", tn_functions[a->reduce.function].name);
         print_axes(text, a->reduce.axes);
         break;
+    case TN_BLOCK_MATMUL: tn_print(text, " of %d bits", a->blocks.bits); break;
+    case TN_BYTE_CONVOLUTION:
     case TN_CONVOLUTION:
         tn_print(text, "%s groups %" PRId64 " padding", a->convolution.channels_last ? " channels last" : "",
                  a->convolution.groups);

@@ -49,6 +49,11 @@ static tn_scalar rounded(const call *c, double value)
     return tn_scalar_cast((tn_scalar){.real = value}, TN_F64, c->result->dtype);
 }
 
+static tn_scalar wrapped(const call *c, int64_t value)
+{
+    return tn_scalar_cast((tn_scalar){.integer = value}, TN_I64, c->result->dtype);
+}
+
 static int64_t checked_index(const call *c, int64_t index, int64_t size, bool wraps)
 {
     if (index < (wraps ? -size : 0) || index >= size) {
@@ -117,10 +122,32 @@ static tn_scalar matmul(const call *c, int64_t index)
             sum += row[i].real * column[i * n].real;
         return rounded(c, sum);
     }
-    uint64_t sum = 0;
+    uint64_t sum = 0, row_zero = 0, column_zero = 0;
+    if (c->node->primitive == TN_BYTE_MATMUL) {
+        row_zero = (uint64_t)c->inputs[2].elements[index / n].integer;
+        column_zero = (uint64_t)c->inputs[3].elements[index / (m * n) * n + index % n].integer;
+    }
     for (int64_t i = 0; i < k; i++)
-        sum += (uint64_t)row[i].integer * (uint64_t)column[i * n].integer;
-    return tn_scalar_cast((tn_scalar){.integer = (int64_t)sum}, TN_I64, c->result->dtype);
+        sum += ((uint64_t)row[i].integer - row_zero) * ((uint64_t)column[i * n].integer - column_zero);
+    return wrapped(c, (int64_t)sum);
+}
+
+static tn_scalar block_matmul(const call *c, int64_t row, int64_t column)
+{
+    const tn_array *x = &c->inputs[0], *codes = &c->inputs[TN_BLOCK_CODES];
+    int bits = c->node->attributes.blocks.bits;
+    int64_t k = x->shape[1], blocks = codes->shape[1], block_bytes = codes->shape[2];
+    double sum = 0;
+    for (int64_t i = 0; i < k; i++) {
+        int64_t byte = column * blocks * block_bytes + i * bits / 8, block = byte / block_bytes;
+        int64_t code = codes->elements[byte].integer >> (i * bits % 8) & ((1 << bits) - 1);
+        double zero = c->node->input_count > TN_BLOCK_ZERO_POINTS
+                          ? c->inputs[TN_BLOCK_ZERO_POINTS].elements[block].real
+                          : 1 << (bits - 1);
+        sum += x->elements[row * k + i].real * ((double)code - zero) *
+               c->inputs[TN_BLOCK_SCALES].elements[block].real;
+    }
+    return rounded(c, sum);
 }
 
 static tn_scalar convolution(const call *c, const int64_t *at)
@@ -129,6 +156,7 @@ static tn_scalar convolution(const call *c, const int64_t *at)
     const tn_attributes *a = &c->node->attributes;
     int64_t taps = filter->count / filter->shape[0];
     int64_t group = at[1] / (filter->shape[0] / a->convolution.groups);
+    bool of_bytes = c->node->primitive == TN_BYTE_CONVOLUTION;
     double sum = 0;
     for (int64_t tap = at[1] * taps; tap < (at[1] + 1) * taps; tap++) {
         int64_t from[TN_MAX_RANK] = {0};
@@ -141,9 +169,13 @@ static tn_scalar convolution(const call *c, const int64_t *at)
                          from[axis] * a->convolution.dilations[axis - 2] - c->sizes[axis - 2];
             inside &= from[axis] >= 0 && from[axis] < x->shape[axis];
         }
-        sum += (inside ? element_at(c, x, from).real : 0) * filter->elements[tap].real;
+        if (!of_bytes)
+            sum += (inside ? element_at(c, x, from).real : 0) * filter->elements[tap].real;
+        else if (inside)
+            sum += (double)((element_at(c, x, from).integer - c->inputs[2].elements[0].integer) *
+                            (filter->elements[tap].integer - c->inputs[3].elements[at[1]].integer));
     }
-    return rounded(c, sum);
+    return of_bytes ? wrapped(c, (int64_t)sum) : rounded(c, sum);
 }
 
 static tn_scalar element_of(const call *c, int64_t index)
@@ -154,6 +186,7 @@ static tn_scalar element_of(const call *c, int64_t index)
     case TN_IOTA: return (tn_scalar){.integer = index};
     case TN_ELEMENTWISE: return apply_function(c, index);
     case TN_RESHAPE: return c->inputs[0].elements[index];
+    case TN_BYTE_MATMUL:
     case TN_MATMUL: return matmul(c, index);
     default: break;
     }
@@ -163,6 +196,7 @@ static tn_scalar element_of(const call *c, int64_t index)
     case TN_VIEW: return view(c, at);
     case TN_CONCAT: return concat(c, at);
     case TN_GATHER: return gather(c, index, at);
+    case TN_BLOCK_MATMUL: return block_matmul(c, at[0], at[1]);
     default: return convolution(c, at);
     }
 }

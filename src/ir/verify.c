@@ -39,6 +39,9 @@ static bool operand_fits(tn_sizes *sizes, tn_value node, int index)
     case TN_GATHER: return index == 0 ? same_type : input->dtype == TN_I64 && same_shape(sizes, input, node);
     case TN_REDUCE: return same_type && same_except(sizes, input, node, node->attributes.reduce.axes);
     case TN_MATMUL: return same_except(sizes, input, node, TN_AXIS(node->rank - 1 - index));
+    case TN_BYTE_MATMUL:
+        return input->dtype == node->inputs[index % 2]->dtype &&
+               same_except(sizes, input, node, TN_AXIS(node->rank - 1 - index % 2));
     case TN_SCATTER: return index == 2 ? input->dtype == TN_I64 : same_type && input->rank == 2;
     case TN_SCAN: return same_type && input->rank == 3 && same_shape(sizes, input, node);
     case TN_SORT: return input->rank == 2 && same_except(sizes, input, node, TN_AXIS(1));

@@ -101,18 +101,6 @@ tn_dtype tn_checked_dtype(tn_builder *b, int64_t number)
     return dtype;
 }
 
-tn_value tn_unpack_bits(tn_builder *b, tn_value bytes, int bits)
-{
-    if (bits == 8)
-        return bytes;
-    tn_shape shape = tn_shape_of(bytes);
-    tn_size each = tn_size_constant(b->sizes, 8 / bits);
-    tn_value shifts = tn_binary_scalar(b, TN_MUL, tn_cast(b, tn_iota(b, each), TN_U8), bits);
-    tn_value shifted = tn_binary(b, TN_SHIFT_RIGHT, tn_unsqueeze(b, bytes, TN_AXIS(bytes->rank)), shifts);
-    shape.dims[shape.rank - 1] = tn_size_multiply(b->sizes, shape.dims[shape.rank - 1], each);
-    return tn_reshape_unchecked(b, tn_binary_scalar(b, TN_AND, shifted, (1 << bits) - 1), &shape);
-}
-
 tn_value tn_string_constant(tn_builder *b, int rank, const int64_t *shape, const char *const *strings)
 {
     return tn_coded(b, TENON_STRING, tn_constant(b, TN_U64, rank, shape, (const void *)strings));

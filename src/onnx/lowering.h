@@ -84,9 +84,6 @@ int tn_checked_axis(tn_builder *b, int64_t axis, int rank);
 tn_dtype tn_checked_dtype(tn_builder *b, int64_t number);
 tn_dtype tn_checked_element_dtype(tn_builder *b, int64_t number);
 
-/* Splits each uint8 along the last axis into 8 / `bits` of them, the lowest bits first. */
-tn_value tn_unpack_bits(tn_builder *b, tn_value bytes, int bits);
-
 /* A constant of strings that live as long as the model. */
 tn_value tn_string_constant(tn_builder *b, int rank, const int64_t *shape, const char *const *strings);
 

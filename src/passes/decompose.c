@@ -164,6 +164,10 @@ static tn_value decompose(tn_builder *b, tn_value node, const tn_target *target)
         return target->keeps(b->sizes, node) && !is_outer_product ? node : decompose_matmul(b, node);
     }
     case TN_CONVOLUTION: return target->keeps(b->sizes, node) ? node : decompose_convolution(b, node);
+    case TN_BYTE_MATMUL: return target->keeps(b->sizes, node) ? node : tn_byte_matmul_by_parts(b, node);
+    case TN_BYTE_CONVOLUTION:
+        return target->keeps(b->sizes, node) ? node : tn_byte_convolution_by_parts(b, node);
+    case TN_BLOCK_MATMUL: return target->keeps(b->sizes, node) ? node : tn_block_matmul_by_parts(b, node);
     case TN_ATTENTION:
     case TN_ATTENTION_GRADIENT: return target->keeps(b->sizes, node) ? node : decompose_attention(b, node);
     case TN_ELEMENTWISE: return tn_is_function(node, TN_DETACH) ? node->inputs[0] : fuse_halves(b, node);

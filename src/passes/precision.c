@@ -82,7 +82,7 @@ static void find_captured_operands(const tn_graph *graph, rounding *job)
     }
 }
 
-/* A result that becomes an integer at once is a sum of whole numbers, as in a quantized layer. */
+/* A result that becomes an integer at once is taken for a sum of whole numbers. */
 static void find_whole_sums(const tn_graph *graph, rounding *job)
 {
     for (int id = 0; id < graph->nodes.count; id++) {

@@ -84,7 +84,7 @@ typedef struct marking {
  * step or a gather would need that result stored in every run. */
 static void consider(marking *job, tn_sizes *sizes, tn_value x, tn_value reader)
 {
-    bool needs_memory = reader->primitive == TN_MATMUL || reader->primitive == TN_CONVOLUTION ||
+    bool needs_memory = (tn_is_heavy(reader) && !tn_is_attention(reader)) ||
                         (reader->primitive == TN_GATHER && x == reader->inputs[0]);
     bool reorders_filter = reader->primitive == TN_CONVOLUTION && job->target->needs_dense_filters &&
                            x == reader->inputs[1] && x->primitive == TN_VIEW && !tn_keeps_order(sizes, x);

@@ -85,10 +85,10 @@ double tn_step_operations(const tn_step *step, tn_bindings *bindings)
         return 0;
     tn_value first = node->inputs[0], second = node->inputs[1];
     double results = product(bindings, node->dims, node->rank, ~0u);
-    if (node->primitive == TN_MATMUL)
-        return 2 * results * (double)tn_size_value(bindings, first->dims[first->rank - 1]);
-    if (node->primitive == TN_CONVOLUTION)
+    if (tn_is_convolution(node))
         return 2 * results * product(bindings, second->dims + 1, second->rank - 1, ~0u);
+    if (!tn_is_attention(node))
+        return 2 * results * (double)tn_size_value(bindings, first->dims[first->rank - 1]);
     /* Attention's two products, or its gradient's five, over hidden keys too. */
     double depth = (double)tn_size_value(bindings, first->dims[3]),
            width = (double)tn_size_value(bindings, node->inputs[2]->dims[3]);

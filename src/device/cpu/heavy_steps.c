@@ -16,7 +16,7 @@ enum { ATTENTION_RESULT = 3, ATTENTION_RESULT_GRADIENT };
 static bool keeps(tn_sizes *sizes, tn_value heavy)
 {
     (void)sizes;
-    return tn_compute_dtype(heavy->dtype) == TN_F32 &&
+    return heavy->primitive != TN_BLOCK_MATMUL && tn_compute_dtype(heavy->dtype) == TN_F32 &&
            (heavy->primitive != TN_CONVOLUTION || heavy->rank - 2 <= TN_MAX_SPATIAL_RANK);
 }
 

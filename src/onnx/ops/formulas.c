@@ -42,26 +42,6 @@ tn_value tn_move_axis(tn_builder *b, tn_value x, int from, int to)
     return tn_permute(b, x, order);
 }
 
-tn_value tn_split_axis(tn_builder *b, tn_value x, int axis, tn_size outer, tn_size inner)
-{
-    tn_shape shape = {0};
-    for (int i = 0; i < x->rank; i++) {
-        if (i == axis)
-            tn_append_dim(b, &shape, outer);
-        tn_append_dim(b, &shape, i == axis ? inner : x->dims[i]);
-    }
-    return tn_reshape(b, x, &shape);
-}
-
-tn_value tn_merge_axes(tn_builder *b, tn_value x, int axis)
-{
-    tn_shape shape = {.rank = x->rank - 1};
-    for (int i = 0; i < shape.rank; i++)
-        shape.dims[i] = x->dims[i + (i > axis)];
-    shape.dims[axis] = tn_size_multiply(b->sizes, x->dims[axis], x->dims[axis + 1]);
-    return tn_reshape(b, x, &shape);
-}
-
 tn_value tn_repeat(tn_builder *b, tn_value x, int axis, tn_size times, bool each_element)
 {
     if (tn_size_is(b->sizes, times, 1))

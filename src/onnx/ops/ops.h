@@ -127,10 +127,6 @@ tn_value tn_reverse(tn_builder *b, tn_value x, int axis);
 /* Takes axis `from` out, and puts it back so that it becomes axis `to`. */
 tn_value tn_move_axis(tn_builder *b, tn_value x, int from, int to);
 
-/* Reshapes one axis into [outer, inner], and the two axes from `axis` on into one. */
-tn_value tn_split_axis(tn_builder *b, tn_value x, int axis, tn_size outer, tn_size inner);
-tn_value tn_merge_axes(tn_builder *b, tn_value x, int axis);
-
 /* Makes `axis` `times` as long, by repeating each element, or else the whole axis. */
 tn_value tn_repeat(tn_builder *b, tn_value x, int axis, tn_size times, bool each_element);
 

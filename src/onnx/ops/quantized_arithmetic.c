@@ -1,9 +1,6 @@
-/* Products of bytes run on the float32 matmul and convolution. Those are exact for whole numbers while every
- * sum stays within 2^24, so the inner axis is cut into pieces that short, whose results are added as int32.
- */
 #include "onnx/ops/quantized_arithmetic.h"
 
-#include "onnx/ops/delegation.h"
+#include "onnx/ops/windows.h"
 
 /* ---- Operands ---- */
 
@@ -146,88 +143,14 @@ tn_quantized tn_by_columns(tn_builder *b, tn_quantized right)
     return by_lines(b, right, right.values->rank - 1, right.values->rank - 2);
 }
 
-/* How far a centred byte can be from 0. */
-static int64_t reach_of(tn_builder *b, tn_quantized x)
-{
-    int64_t least = tn_least_integer(x.values->dtype), greatest = least + UINT8_MAX;
-    if (!x.zero_point)
-        return tn_max(-least, greatest);
-    tn_value known = tn_beneath_views(x.zero_point);
-    if (known->primitive != TN_CONSTANT)
-        return UINT8_MAX;
-    int64_t reach = 1, count = tn_static_count(b->sizes, known);
-    for (int64_t i = 0; i < count; i++) {
-        int64_t zero = tn_scalar_load(known->dtype, known->attributes.constant.data, i).integer;
-        reach = tn_max(reach, tn_max(zero - least, greatest - zero));
-    }
-    return reach;
-}
-
-#define MOST_PIECES 64
-
-/* How an inner axis is cut, and the type in which each piece's sums are exact. */
-typedef struct cutting {
-    tn_size length;
-    int count;
-    tn_dtype dtype;
-} cutting;
-
-/* Each place on the axis adds `terms` products to a sum. */
-static cutting choose_cutting(tn_builder *b, tn_quantized left, tn_quantized right, tn_size length,
-                              tn_size terms)
-{
-    tn_sizes *sizes = b->sizes;
-    tn_size most_terms = tn_size_constant(sizes, (1 << 24) / (reach_of(b, left) * reach_of(b, right)));
-    int64_t known;
-    bool is_fixed = tn_size_is_constant(sizes, length, &known);
-    /* Each count that a dynamic length needs is a variant, so those double. */
-    for (int count = 1; count <= MOST_PIECES; count += is_fixed ? 1 : count) {
-        tn_size longest = tn_size_divide_up(sizes, length, tn_size_constant(sizes, count));
-        if (tn_size_ask_at_most(sizes, tn_size_multiply(sizes, longest, terms), most_terms))
-            return (cutting){length, count, TN_F32};
-    }
-    return (cutting){length, 1, TN_F64};
-}
-
-static tn_value piece_of(tn_builder *b, tn_value x, int axis, cutting cut, int index)
-{
-    tn_sizes *sizes = b->sizes;
-    tn_size count = tn_size_constant(sizes, cut.count);
-    tn_size start = tn_size_floor_divide(sizes, tn_size_times(sizes, cut.length, index), count);
-    tn_size end = tn_size_floor_divide(sizes, tn_size_times(sizes, cut.length, index + 1), count);
-    return tn_slice(b, x, axis, start, 1, tn_size_subtract(sizes, end, start));
-}
-
-static tn_value centred_as(tn_builder *b, tn_value values, tn_value zero_point, cutting cut)
-{
-    return tn_cast(b, tn_centre(b, values, zero_point), cut.dtype);
-}
-
-static tn_value add_piece(tn_builder *b, tn_value total, tn_value sums)
-{
-    sums = tn_cast(b, sums, TN_I32);
-    return total ? tn_binary(b, TN_ADD, total, sums) : sums;
-}
-
 tn_value tn_centred_matmul(tn_builder *b, tn_quantized left, tn_quantized right)
 {
     if (tn_is_coded(left.values->dtype) || tn_is_coded(right.values->dtype)) {
         tn_value rows = tn_centre(b, left.values, left.zero_point);
         return tn_matmul(b, rows, tn_centre(b, right.values, right.zero_point));
     }
-    int left_axis = left.values->rank - 1, right_axis = (int)tn_max(right.values->rank - 2, 0);
-    tn_size inner = right.values->dims[right_axis];
-    left.values =
-        tn_require_dim(b, left.values, left_axis, inner, "the inner sizes of a matrix product must be equal");
-    cutting cut = choose_cutting(b, left, right, inner, b->sizes->one);
-    tn_value total = NULL;
-    for (int i = 0; i < cut.count; i++) {
-        tn_value rows = centred_as(b, piece_of(b, left.values, left_axis, cut, i), left.zero_point, cut);
-        tn_value columns =
-            centred_as(b, piece_of(b, right.values, right_axis, cut, i), right.zero_point, cut);
-        total = add_piece(b, total, tn_matmul(b, rows, columns));
-    }
-    return total;
+    return tn_byte_matmul(b, (tn_bytes){left.values, left.zero_point},
+                          (tn_bytes){right.values, right.zero_point});
 }
 
 tn_value tn_product_scale(tn_builder *b, tn_quantized left, tn_quantized right)
@@ -250,26 +173,15 @@ tn_value tn_scaled_matmul(tn_builder *b, tn_quantized left, tn_quantized right)
 
 tn_value tn_centred_convolution(tn_builder *b, const tn_operation *op, tn_quantized x, tn_quantized filter)
 {
-    tn_sizes *sizes = b->sizes;
-    int rank = tn_checked_rank(b, x.values, 3, TN_MAX_RANK, "the input")->rank;
-    tn_size members = tn_checked_rank(b, filter.values, rank, rank, "the filter")->dims[1];
+    int rank = tn_spatial_input(b, op, TN_ON_INTEGERS)->rank;
+    filter.values = tn_checked_filter(b, op, filter.values, rank);
     x.zero_point = tn_per_tensor(b, x.zero_point);
     filter.zero_point = tn_per_axis(b, filter.zero_point, filter.values, 0);
-    int64_t groups = tn_checked_range(b, tn_attribute_int(b, op, "group", 1), 1, INT32_MAX, "group");
-    tn_value grouped = tn_require_dim(b, x.values, 1, tn_size_times(sizes, members, groups),
-                                      "the input must have the filter's channels times the groups");
-    grouped = tn_split_axis(b, grouped, 1, tn_size_constant(sizes, groups), members);
-
-    cutting cut =
-        choose_cutting(b, x, filter, members, tn_size_product(sizes, filter.values->dims + 2, rank - 2));
-    tn_value total = NULL;
-    for (int i = 0; i < cut.count; i++) {
-        tn_value operands[2];
-        operands[0] = centred_as(b, tn_merge_axes(b, piece_of(b, grouped, 2, cut, i), 1), x.zero_point, cut);
-        operands[1] = centred_as(b, piece_of(b, filter.values, 1, cut, i), filter.zero_point, cut);
-        total = add_piece(b, total, tn_delegate(b, op, "Conv", 22, operands, 2));
-    }
-    return total;
+    int64_t groups = tn_group_count(b, op, "group");
+    tn_geometry g = tn_read_geometry(b, op, rank - 2, x.values->dims + 2, filter.values->dims + 2, false);
+    return tn_convolve_bytes(b, (tn_bytes){x.values, x.zero_point},
+                             (tn_bytes){filter.values, filter.zero_point}, groups, g.strides, g.dilations,
+                             g.before, g.after);
 }
 
 tn_value tn_requantize(tn_builder *b, const tn_operation *op, tn_value sums, tn_value scale, int scale_index)

@@ -1,5 +1,4 @@
-/* ONNX Runtime's weights of a few bits, with a scale for each block. A matrix is dequantized by a formula
- * over constants, which the device computes once. */
+/* ONNX Runtime's weights of a few bits, with a scale for each block. */
 #include "onnx/ops/fused.h"
 #include "onnx/ops/quantized_arithmetic.h"
 
@@ -56,17 +55,23 @@ static tn_value middle_code(tn_builder *b, int bits)
 
 enum { LEFT, CODES, SCALES, ZERO_POINTS, GROUPS, BIAS };
 
+static tn_value at_most_float32(tn_builder *b, tn_value x)
+{
+    return x->dtype == TN_F64 ? tn_cast(b, x, TN_F32) : x;
+}
+
+/* The accuracy level at which the input may be rounded to int8. */
+#define INT8_ACCURACY 4
+
 static tn_value block_zero_points(tn_builder *b, const tn_operation *op, tn_value scales, int bits)
 {
     const char *demand = "there must be a zero point for each scale";
-    tn_value given = tn_optional_input(op, ZERO_POINTS);
+    tn_value given = tn_input(b, op, ZERO_POINTS);
     tn_size rows = scales->dims[0], blocks = scales->dims[1];
-    if (!given)
-        return middle_code(b, bits);
     if (tn_is_float(given->dtype))
-        return tn_unsqueeze(b, as_matrix(b, given, rows, blocks, demand), TN_AXIS(2));
+        return at_most_float32(b, as_matrix(b, given, rows, blocks, demand));
     tn_value bytes = as_matrix(b, packed_input(b, op, ZERO_POINTS), rows, bytes_for(b, blocks, bits), demand);
-    return tn_unsqueeze(b, unpack_rows(b, bytes, bits, blocks), TN_AXIS(2));
+    return tn_cast(b, unpack_rows(b, bytes, bits, blocks), TN_F16);
 }
 
 void tn_lower_matmul_n_bits(tn_builder *b, const tn_operation *op)
@@ -82,19 +87,30 @@ void tn_lower_matmul_n_bits(tn_builder *b, const tn_operation *op)
     tn_value codes =
         as_matrix(b, packed_input(b, op, CODES), rows, tn_size_multiply(sizes, blocks, block_bytes),
                   "B must have the bytes that N, K, bits and block_size imply");
-    codes = tn_unpack_bits(b, tn_split_axis(b, codes, 1, blocks, block_bytes), bits);
-    tn_value scales =
-        as_matrix(b, tn_scale_input(b, op, SCALES), rows, blocks, "there must be a scale for each block");
-    tn_value weights = tn_centre(b, codes, block_zero_points(b, op, scales, bits));
-    weights = tn_binary(b, TN_MUL, weights, tn_unsqueeze(b, scales, TN_AXIS(2)));
+    tn_value x = tn_checked_rank(b, tn_typed_input(b, op, LEFT, TN_ON_FLOATS), 1, TN_MAX_RANK, "A");
+    x = tn_require_dim(b, x, x->rank - 1, inner, "the inner sizes of a matrix product must be equal");
+    tn_shape shape = tn_shape_of(x);
+    tn_size count = tn_size_product(sizes, x->dims, x->rank - 1);
+    shape.dims[x->rank - 1] = rows;
 
-    tn_value x = tn_typed_input(b, op, LEFT, TN_ON_FLOATS);
-    weights = tn_slice(b, tn_merge_axes(b, tn_cast(b, weights, x->dtype), 1), 1, sizes->zero, 1, inner);
-    tn_value y = tn_matmul_wide(b, x, tn_swap_axes(b, weights, 0, 1));
+    tn_value inputs[TN_BLOCK_ZERO_POINTS + 1];
+    int input_count = TN_BLOCK_ZERO_POINTS;
+    inputs[0] = tn_reshape_unchecked(b, x, &(tn_shape){2, {count, inner}});
+    inputs[TN_BLOCK_CODES] = tn_split_axis(b, codes, 1, blocks, block_bytes);
+    inputs[TN_BLOCK_SCALES] = as_matrix(b, at_most_float32(b, tn_typed_input(b, op, SCALES, TN_ON_FLOATS)),
+                                        rows, blocks, "there must be a scale for each block");
+    if (tn_optional_input(op, ZERO_POINTS))
+        inputs[input_count++] = block_zero_points(b, op, inputs[TN_BLOCK_SCALES], bits);
+    tn_node product = tn_sketch(TN_BLOCK_MATMUL, tn_compute_dtype(x->dtype), 2, (tn_size[]){count, rows},
+                                inputs, input_count);
+    product.attributes.blocks.bits = bits;
+    product.attributes.blocks.may_round_input = tn_attribute_int(b, op, "accuracy_level", 0) == INT8_ACCURACY;
+    tn_value y = tn_reshape_unchecked(b, tn_add_node(b, &product), &shape);
     tn_set_output(op, 0, tn_cast(b, tn_add_bias(b, op, BIAS, y), x->dtype));
 }
 
-/* ---- MatMulBnb4, whose blocks run on across rows, and whose codes name the levels of bitsandbytes ---- */
+/* ---- MatMulBnb4, whose blocks run on across rows, and whose codes name the levels of bitsandbytes. A matrix
+ * is dequantized by a formula over constants, which the device computes once. ---- */
 
 #define LEVEL_COUNT 16
 

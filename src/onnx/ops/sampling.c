@@ -198,7 +198,7 @@ static void lower_deform_conv(tn_builder *b, const tn_operation *op)
 {
     tn_sizes *s = b->sizes;
     tn_value input = tn_spatial_input(b, op, TN_ON_FLOATS), x = tn_widen(b, input),
-             filter = tn_filter_input(b, op, x->rank);
+             filter = tn_checked_filter(b, op, tn_input(b, op, 1), x->rank);
     tn_size groups = tn_size_constant(s, tn_group_count(b, op, "group"));
     tn_size offset_groups = tn_size_constant(s, tn_group_count(b, op, "offset_group"));
     tn_require_equal(b, x->dims[1], tn_size_multiply(s, filter->dims[1], groups),

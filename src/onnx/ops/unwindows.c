@@ -146,7 +146,8 @@ static tn_value window_terms(tn_builder *b, tn_value x, tn_value filter, tn_size
 static void lower_conv_transpose(tn_builder *b, const tn_operation *op)
 {
     tn_sizes *s = b->sizes;
-    tn_value x = tn_spatial_input(b, op, TN_ON_FLOATS), filter = tn_filter_input(b, op, x->rank), y;
+    tn_value x = tn_spatial_input(b, op, TN_ON_FLOATS),
+             filter = tn_checked_filter(b, op, tn_input(b, op, 1), x->rank), y;
     int64_t groups = tn_group_count(b, op, "group");
     x = tn_require_dim(b, x, 1, filter->dims[0], "the input's channels must be the filter's first size");
     tn_size members =

@@ -101,9 +101,9 @@ tn_geometry tn_read_geometry(tn_builder *b, const tn_operation *op, int rank, co
     return g;
 }
 
-tn_value tn_filter_input(tn_builder *b, const tn_operation *op, int rank)
+tn_value tn_checked_filter(tn_builder *b, const tn_operation *op, tn_value filter, int rank)
 {
-    tn_value filter = tn_checked_rank(b, tn_input(b, op, 1), rank, rank, "the filter");
+    filter = tn_checked_rank(b, filter, rank, rank, "the filter");
     if (tn_attribute_integers(b, op, "kernel_shape").given) {
         int64_t stated[TN_MAX_WINDOW_RANK];
         tn_read_spatial_list(b, op, "kernel_shape", rank - 2, 1, stated);
@@ -136,7 +136,8 @@ tn_value tn_add_filter_bias(tn_builder *b, tn_value y, tn_value bias)
 
 static void lower_conv(tn_builder *b, const tn_operation *op)
 {
-    tn_value x = tn_spatial_input(b, op, TN_ON_FLOATS), filter = tn_filter_input(b, op, x->rank);
+    tn_value x = tn_spatial_input(b, op, TN_ON_FLOATS),
+             filter = tn_checked_filter(b, op, tn_input(b, op, 1), x->rank);
     int64_t groups = tn_group_count(b, op, "group");
     tn_geometry g = tn_read_geometry(b, op, x->rank - 2, x->dims + 2, filter->dims + 2, false);
     tn_value y = tn_convolve(b, x, filter, groups, g.strides, g.dilations, g.before, g.after);

@@ -21,7 +21,7 @@ typedef struct tn_geometry {
 
 /* The first input, with a type among `kinds`; and the second, which must agree with `kernel_shape`. */
 tn_value tn_spatial_input(tn_builder *b, const tn_operation *op, unsigned kinds);
-tn_value tn_filter_input(tn_builder *b, const tn_operation *op, int rank);
+tn_value tn_checked_filter(tn_builder *b, const tn_operation *op, tn_value filter, int rank);
 
 /* Reads a list of `count` values. `least` is both the smallest allowed and the default. */
 void tn_read_spatial_list(tn_builder *b, const tn_operation *op, const char *name, int count, int64_t least,

@@ -423,7 +423,7 @@ def test_layers_share_a_kernel_and_their_masks_summaries(device, on_gpu):
         kernels = session.inspect("kernels", feed)
         leaders = re.findall(r"the bias that step (\d+) summarises", kernels)
         assert [leaders.index(leader) for leader in leaders] == [order.index(m) for m in order]
-        assert kernels.count('#include "attention_') == 1
+        assert kernels.count('#include "attention_') == 2  # attention's own, and the summary's
 
 
 def test_the_plan_holds_no_scores_no_mask_and_no_repeated_heads(device, dtype):

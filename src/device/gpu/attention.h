@@ -8,7 +8,7 @@
 #define TN_DEVICE_GPU_ATTENTION_H
 
 #include "device/gpu/commands.h"
-#include "device/gpu/modules.h"
+#include "device/gpu/late_kernels.h"
 #include "device/gpu/parameters.h"
 
 #define TN_GPU_LARGEST_HEAD 256
@@ -39,12 +39,6 @@ static inline bool tn_attention_decodes(tn_attention_method method)
     return method == TN_ATTEND_DECODE || method == TN_ATTEND_DECODE_UNALIGNED;
 }
 
-/* A kernel that is loaded in advance or when first needed. Contexts share it, so `ready` is atomic. */
-typedef struct tn_gpu_attention_code {
-    tn_gpu_kernel kernel;
-    _Atomic(CUfunction) ready[TN_INDEX_WIDTH_COUNT];
-} tn_gpu_attention_code;
-
 typedef struct tn_gpu_tiling {
     int queries,
         keys; /* of a tile. Decoding counts the queries of all heads of a group, and has no tiles of keys */
@@ -55,8 +49,8 @@ typedef struct tn_gpu_tiling {
 typedef struct tn_gpu_attention_kernels {
     tn_gpu_tiling tiling;
     int pass_count;
-    tn_gpu_attention_code passes[TN_GPU_MOST_ATTENTION_PASSES];
-    tn_gpu_attention_code summarise, summarise_by_keys; /* these have no source if they are not needed */
+    tn_gpu_code passes[TN_GPU_MOST_ATTENTION_PASSES];
+    tn_gpu_code summarise, summarise_by_keys; /* these have no source if they are not needed */
 } tn_gpu_attention_kernels;
 
 typedef struct tn_gpu_attention {
@@ -105,10 +99,6 @@ const char *tn_attention_method_name(tn_attention_method method);
 
 /* The method for a run, or with no frame, the likely one for the plan's examples. */
 tn_attention_method tn_gpu_choose_attention(const tn_gpu *gpu, const tn_step *step, const tn_frame *frame);
-
-tenon_status tn_gpu_find_attention_code(tn_gpu_stream *stream, tn_gpu_attention_code *code,
-                                        tn_index_width width, int shared_bytes, CUfunction *out_function,
-                                        tenon_error *error);
 
 /* The bytes of its arguments that the step's kernels read. */
 static inline size_t tn_gpu_attention_argument_bytes(const tn_gpu_attention *attention)

@@ -8,8 +8,6 @@
 enum { BATCH, HEAD, POSITION, FEATURE };
 enum { QUERIES, KEYS, VALUES, RESULT, RESULT_GRADIENT, MOST_OPERANDS };
 
-/* Vector loads and tensor copies move pieces of this size. */
-#define PIECE_BYTES 16
 #define LONGEST_MAPPED_STRIDE_BYTES ((int64_t)1 << 40)
 
 /* Kernels count positions and tasks in 32 bits, and step a little past their ends. */
@@ -64,9 +62,9 @@ static operand describe(const tn_frame *frame, const tn_operand *given)
 
 static bool is_aligned(const operand *o, int64_t element_bytes)
 {
-    bool aligned = o->heads.data % PIECE_BYTES == 0 && o->dims[FEATURE] % 8 == 0;
+    bool aligned = o->heads.data % TN_GPU_PIECE_BYTES == 0 && o->dims[FEATURE] % 8 == 0;
     for (int axis = 0; axis < FEATURE; axis++)
-        aligned &= o->heads.strides[axis] % (PIECE_BYTES / element_bytes) == 0;
+        aligned &= o->heads.strides[axis] % (TN_GPU_PIECE_BYTES / element_bytes) == 0;
     return aligned;
 }
 
@@ -93,7 +91,7 @@ tn_attention_method tn_gpu_choose_attention(const tn_gpu *gpu, const tn_step *st
         return aligned ? TN_ATTEND_DECODE : TN_ATTEND_DECODE_UNALIGNED;
 
     /* The result may lie in the caller's own memory. */
-    aligned &= !frame || tn_cuda_address(frame->buffers[step->result]) % PIECE_BYTES == 0;
+    aligned &= !frame || tn_cuda_address(frame->buffers[step->result]) % TN_GPU_PIECE_BYTES == 0;
     if (!aligned || !tn_is_half(step->node->dtype) || gpu->architecture < 80)
         return TN_ATTEND_PLAIN;
     if (mappable && gpu->architecture == 90 && gpu->own_architecture == 90)
@@ -161,24 +159,6 @@ static tenon_status map_operand(const tn_cuda *cuda, const operand *o, CUtensorM
     return tn_cuda_check(cuda, result, "describe attention's operands to the GPU", error);
 }
 
-tenon_status tn_gpu_find_attention_code(tn_gpu_stream *stream, tn_gpu_attention_code *code,
-                                        tn_index_width width, int shared_bytes, CUfunction *out_function,
-                                        tenon_error *error)
-{
-    const tn_cuda *cuda = &stream->gpu->cuda;
-    if (!code->ready[width]) {
-        tn_gpu_kernel kernel = code->kernel, *kernels = &kernel;
-        if (!kernel.function || width != TN_INDEX_32)
-            TN_CHECK(tn_gpu_load_kernels(stream->gpu, stream->plan_arena, &kernels, 1, width, error));
-        CUresult result = cuda->cuFuncSetAttribute(
-            kernel.function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes);
-        TN_CHECK(tn_cuda_check(cuda, result, "reserve shared memory for attention", error));
-        code->ready[width] = kernel.function;
-    }
-    *out_function = code->ready[width];
-    return TENON_OK;
-}
-
 /* The gradients follow each other in the result. */
 static tenon_status add_gradient_arguments(tn_gpu_stream *stream, const tn_step *step,
                                            const operand *operands, const tn_gpu_tiling *tiling,
@@ -229,8 +209,8 @@ static tenon_status queue_pass(tn_gpu_stream *stream, const tn_step *step, const
     tn_gpu_attention_arguments *a = &all->common;
     const tn_gpu_tiling *tiling = &attention->methods[method].tiling;
     CUfunction function;
-    TN_CHECK(tn_gpu_find_attention_code(stream, &attention->methods[method].passes[pass],
-                                        width_for(step, frame, a), tiling->shared_bytes, &function, error));
+    TN_CHECK(tn_gpu_find_code(stream, &attention->methods[method].passes[pass], width_for(step, frame, a),
+                              tiling->shared_bytes, &function, error));
     tn_gpu_grid grid = {0, tiling->threads, tiling->shared_bytes};
     size_t bytes = tn_gpu_attention_argument_bytes(attention);
     int64_t value_size = operands[VALUES].dims[FEATURE];

@@ -114,12 +114,12 @@ void tn_gpu_note_bias(tn_gpu_stream *stream, const tn_step *step)
             stream->summaries[i].tile_keys = 0;
 }
 
-static tenon_status queue_summary(tn_gpu_stream *stream, const tn_gpu_attention *attention,
-                                  tn_gpu_attention_code *code, tn_index_width width, tn_gpu_grid grid,
+static tenon_status queue_summary(tn_gpu_stream *stream, const tn_gpu_attention *attention, tn_gpu_code *code,
+                                  tn_index_width width, tn_gpu_grid grid,
                                   const tn_gpu_attention_arguments *arguments, tenon_error *error)
 {
     CUfunction function;
-    TN_CHECK(tn_gpu_find_attention_code(stream, code, width, 0, &function, error));
+    TN_CHECK(tn_gpu_find_code(stream, code, width, 0, &function, error));
     return tn_gpu_queue_frozen_kernel(stream, function, grid, arguments,
                                       tn_gpu_attention_argument_bytes(attention), error);
 }

@@ -6,8 +6,6 @@
 #include "base/integer.h"
 #include "device/gpu/printer.h"
 
-#define PACK_BYTES 16
-
 typedef struct printing {
     tn_gpu_printer printer;
     const tn_plan *plan;
@@ -136,7 +134,7 @@ tn_gpu_point_function tn_gpu_print_block_function(tn_arena *arena, const tn_plan
         job.store++;
     for (int loop = 0; loop < kernel->loop_count; loop++)
         job.points *= kernel->extents[loop]->example;
-    job.lanes = PACK_BYTES / (int)tenon_dtype_size(job.store->dtype);
+    job.lanes = TN_GPU_PIECE_BYTES / (int)tenon_dtype_size(job.store->dtype);
     while (!is_multiple(kernel->extents[kernel->loop_count - 1], job.lanes))
         job.lanes /= 2;
 

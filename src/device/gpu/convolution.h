@@ -15,9 +15,6 @@
 #define TN_GPU_CONVOLUTION_AXES 3
 #define TN_GPU_CONVOLUTION_THREADS 128
 
-/* What is read at once where strides and addresses allow. */
-#define TN_GPU_PIECE_BYTES 16
-
 /* What is the same in every run. */
 typedef struct tn_gpu_filter_shape {
     int64_t groups, channels, filters; /* the last two are those of one group */

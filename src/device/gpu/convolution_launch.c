@@ -5,6 +5,7 @@
 #include "device/gpu/commands.h"
 #include "device/gpu/convolution.h"
 #include "device/gpu/cudnn.h"
+#include "device/gpu/late_kernels.h"
 #include "device/gpu/loop_form.h"
 
 /* As `arguments` in kernels/convolution.cuh. */
@@ -89,18 +90,16 @@ static job measure(const tn_step *step, const tn_frame *frame)
 
 /* ---- Our kernels ---- */
 
-typedef struct printing {
+typedef struct wanted_form {
     const tn_gpu *gpu;
     const tn_gpu_convolution *convolution;
     tn_gpu_convolution_form form;
-    tn_arena arena;
-    tn_gpu_kernel code;
-} printing;
+} wanted_form;
 
-static void print_form(void *argument)
+static const char *print_form(tn_arena *arena, const void *closure)
 {
-    printing *p = argument;
-    p->code.source = tn_gpu_print_convolution(&p->arena, p->gpu, p->convolution, p->form);
+    const wanted_form *wanted = closure;
+    return tn_gpu_print_convolution(arena, wanted->gpu, wanted->convolution, wanted->form);
 }
 
 static tenon_status find_form(tn_gpu_stream *stream, const job *j, tn_gpu_tile_size tile_size,
@@ -109,18 +108,9 @@ static tenon_status find_form(tn_gpu_stream *stream, const job *j, tn_gpu_tile_s
     _Atomic(CUfunction) *ready = &j->convolution->ready[tile_size][j->is_aligned][j->width];
     if ((*out_function = atomic_load(ready)))
         return TENON_OK;
-    tn_gpu *gpu = stream->gpu;
-    printing p = {gpu, j->convolution, {tile_size, j->is_aligned}};
-    tenon_status status = tn_try(&p.arena, print_form, &p, error);
-    if (status == TENON_OK)
-        status =
-            tn_gpu_load_kernels(gpu, stream->plan_arena, &(tn_gpu_kernel *){&p.code}, 1, j->width, error);
-    tn_arena_free(&p.arena);
-    TN_CHECK(status);
-    CUresult result = gpu->cuda.cuFuncSetAttribute(
-        p.code.function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes);
-    TN_CHECK(tn_cuda_check(&gpu->cuda, result, "reserve shared memory for a convolution", error));
-    atomic_store(ready, *out_function = p.code.function);
+    wanted_form wanted = {stream->gpu, j->convolution, {tile_size, j->is_aligned}};
+    TN_CHECK(tn_gpu_print_and_load(stream, print_form, &wanted, j->width, shared_bytes, out_function, error));
+    atomic_store(ready, *out_function);
     return TENON_OK;
 }
 

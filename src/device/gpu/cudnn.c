@@ -9,7 +9,6 @@
 /* It gives the same bits in every run, and is the only one that takes a bias without a ReLU. */
 #define ALGORITHM CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM
 
-#define ALIGNMENT 16
 #define MOST_WORKING_BYTES ((size_t)256 << 20)
 
 #define CUDNN_CHECK(call)                    \
@@ -173,7 +172,7 @@ static tenon_status call_library(tn_gpu_stream *stream, CUstream queue, const vo
 /* The library pads both ends alike, which does no harm where the windows come out the same. */
 static bool is_expressible(const tn_cudnn_problem *problem, const tn_cudnn_addresses *at)
 {
-    bool found = (at->input | at->filter | at->bias | at->residual | at->result) % ALIGNMENT == 0;
+    bool found = (at->input | at->filter | at->bias | at->residual | at->result) % TN_GPU_PIECE_BYTES == 0;
     for (int i = 0; i < TN_CUDNN_AXES; i++) {
         const tn_cudnn_axis *axis = &problem->axes[i];
         int64_t slack = axis->input + 2 * axis->padding - (axis->taps - 1) * axis->dilation - 1;

@@ -1,16 +1,9 @@
-/* Opening a GPU, its memory, and handing each step of a plan to the code that runs its kind. */
+/* Opening a GPU, and its memory. */
 #include <stdio.h>
 #include <string.h>
 
-#include "device/gpu/attention.h"
 #include "device/gpu/choices.h"
-#include "device/gpu/commands.h"
-#include "device/gpu/convolution.h"
-#include "device/gpu/loops.h"
-#include "device/gpu/matmul.h"
-#include "device/gpu/matvec.h"
 #include "device/gpu/modules.h"
-#include "device/gpu/routines.h"
 
 tenon_status tn_gpu_enter(tn_gpu *gpu, tenon_error *error)
 {
@@ -57,145 +50,6 @@ static tenon_status upload_weight(tn_device *device, void *to, const void *from,
     return tn_cuda_check(&gpu->cuda, result, "copy a weight to the GPU", error);
 }
 
-static bool is_attention(const tn_step *step)
-{
-    return step->kind == TN_STEP_HEAVY && tn_is_attention(step->node);
-}
-
-static void prepare(tn_device *device, tn_plan *plan, tn_weights *weights)
-{
-    (void)weights; /* every weight is read as the model stores it */
-    TN_LIST(tn_gpu_kernel *) kernels = {0};
-    const int *bias_leaders = tn_gpu_find_bias_leaders(plan->arena, plan);
-    for (int i = 0; i < plan->all_steps.count; i++) {
-        tn_step *step = plan->all_steps.items[i];
-        if (step->kind == TN_STEP_KERNEL) {
-            tn_gpu_loops *loops =
-                tn_gpu_print_loops(plan->arena, step->kernel, ((tn_gpu *)device)->architecture);
-            step->prepared = loops;
-            TN_PUSH(plan->arena, &kernels, &loops->code);
-        } else if (is_attention(step)) {
-            /* These take long to compile, so the methods that the examples do not need wait for a run that
-             * does. */
-            tn_gpu_attention *attention = tn_gpu_prepare_attention(plan->arena, plan, step, bias_leaders[i]);
-            tn_gpu_attention_kernels *likely =
-                &attention->methods[tn_gpu_choose_attention((tn_gpu *)device, step, NULL)];
-            step->prepared = attention;
-            for (int pass = 0; pass < likely->pass_count; pass++)
-                TN_PUSH(plan->arena, &kernels, &likely->passes[pass].kernel);
-            if (likely->summarise.kernel.source)
-                TN_PUSH(plan->arena, &kernels, &likely->summarise.kernel);
-            if (likely->summarise_by_keys.kernel.source)
-                TN_PUSH(plan->arena, &kernels, &likely->summarise_by_keys.kernel);
-        } else if (tn_gpu_is_convolution(step)) {
-            tn_gpu_convolution *convolution =
-                tn_gpu_prepare_convolution(plan->arena, (tn_gpu *)device, plan, step);
-            step->prepared = convolution;
-            if (!tn_gpu_convolution_library((tn_gpu *)device, plan, convolution))
-                TN_PUSH(plan->arena, &kernels, &convolution->likely);
-        } else if (tn_gpu_is_routine(step)) {
-            tn_gpu_routine *routine = TN_NEW(plan->arena, tn_gpu_routine, 1);
-            *routine = tn_gpu_print_routine(plan->arena, step->node);
-            step->prepared = routine;
-            TN_PUSH(plan->arena, &kernels, &routine->main);
-            if (routine->grouping.source)
-                TN_PUSH(plan->arena, &kernels, &routine->grouping);
-        } else if (tn_gpu_is_matvec(plan, step)) {
-            tn_gpu_matvec *matvec = tn_gpu_print_matvec(plan->arena, (tn_gpu *)device, plan, step);
-            step->prepared = TN_COPY(plan->arena, &(tn_gpu_matmul){.matvec = matvec}, 1);
-            TN_PUSH(plan->arena, &kernels, &matvec->code);
-        } else if (step->kind == TN_STEP_HEAVY) {
-            step->prepared = tn_gpu_prepare_matmul(plan, step);
-        }
-    }
-    tenon_error error;
-    if (tn_gpu_load_kernels((tn_gpu *)device, plan->arena, kernels.items, kernels.count, TN_INDEX_32,
-                            &error) != TENON_OK)
-        tn_raise_error(plan->arena, &error);
-}
-
-static void print_source(tn_text *text, tn_map *first_users, const tn_step *step, const char *source)
-{
-    const tn_step *first_user = tn_map_get_name(first_users, source);
-    if (first_user) {
-        tn_print(text, "// step %d: the kernel of step %d\n\n", step->id, first_user->id);
-    } else {
-        tn_map_put_name(text->arena, first_users, source, step);
-        tn_print(text, "// step %d\n%s\n", step->id, source);
-    }
-}
-
-static void print_kernels(tn_device *device, const tn_plan *plan, tn_text *text)
-{
-    tn_map first_users = {0};
-    const int *bias_leaders = tn_gpu_find_bias_leaders(text->arena, plan);
-    for (int i = 0; i < plan->all_steps.count; i++) {
-        const tn_step *step = plan->all_steps.items[i];
-        if (is_attention(step)) {
-            tn_attention_method method = tn_gpu_choose_attention((tn_gpu *)device, step, NULL);
-            const tn_gpu_attention_kernels *likely =
-                &tn_gpu_prepare_attention(text->arena, plan, step, bias_leaders[i])->methods[method];
-            tn_print(text, "// step %d: %s (%s)", step->id, tn_primitive_name(step->node),
-                     tn_attention_method_name(method));
-            if (likely->summarise.kernel.source)
-                tn_print(text, ", with the bias that step %d summarises", bias_leaders[i]);
-            tn_print(text, "\n");
-            for (int pass = 0; pass < likely->pass_count; pass++)
-                print_source(text, &first_users, step, likely->passes[pass].kernel.source);
-        } else if (tn_gpu_is_convolution(step)) {
-            tn_gpu_convolution *convolution =
-                tn_gpu_prepare_convolution(text->arena, (tn_gpu *)device, plan, step);
-            const char *library = tn_gpu_convolution_library((tn_gpu *)device, plan, convolution);
-            if (library)
-                tn_print(text, "// step %d: %s, convolution%s%s%s\n\n", step->id, library,
-                         convolution->for_libraries.bias ? " + bias" : "",
-                         convolution->for_libraries.residual ? " + residual" : "",
-                         convolution->for_libraries.has_relu ? ", ReLU" : "");
-            else
-                print_source(text, &first_users, step, convolution->likely.source);
-        } else if (tn_gpu_is_routine(step)) {
-            print_source(text, &first_users, step, tn_gpu_print_routine(text->arena, step->node).main.source);
-        } else if (tn_gpu_is_matvec(plan, step)) {
-            print_source(text, &first_users, step,
-                         tn_gpu_print_matvec(text->arena, (tn_gpu *)device, plan, step)->code.source);
-        } else if (step->kind == TN_STEP_HEAVY) {
-            tn_print(text, "// step %d: ", step->id);
-            tn_gpu_describe_matmul(text, plan, step);
-            tn_print(text, "\n\n");
-        } else if (step->kind == TN_STEP_KERNEL) {
-            print_source(
-                text, &first_users, step,
-                tn_gpu_print_loops(text->arena, step->kernel, ((tn_gpu *)device)->architecture)->code.source);
-        }
-    }
-}
-
-static tenon_status queue_step(tn_stream *stream, const tn_step *step, const tn_frame *frame,
-                               tenon_error *error)
-{
-    if (step->kind == TN_STEP_KERNEL)
-        return tn_gpu_launch_loops((tn_gpu_stream *)stream, step->prepared, frame, error);
-    if (is_attention(step))
-        return tn_gpu_launch_attention((tn_gpu_stream *)stream, step, frame, error);
-    if (tn_gpu_is_convolution(step))
-        return tn_gpu_launch_convolution((tn_gpu_stream *)stream, step, frame, error);
-    if (tn_gpu_is_routine(step))
-        return tn_gpu_launch_routine((tn_gpu_stream *)stream, step, frame, error);
-    const tn_gpu_matmul *matmul = step->prepared;
-    if (matmul->matvec)
-        return tn_gpu_launch_matvec((tn_gpu_stream *)stream, matmul->matvec, step, frame, error);
-    return tn_gpu_launch_matmul((tn_gpu_stream *)stream, step, frame, error);
-}
-
-static tenon_status launch(tn_stream *stream, const tn_step *step, const tn_frame *frame, tenon_error *error)
-{
-    ((tn_gpu_stream *)stream)->plan_arena = frame->plan->arena;
-    tenon_status status = queue_step(stream, step, frame, error);
-    if (frame->plan->forgoes_graphs)
-        tn_gpu_forgo_graph((tn_gpu_stream *)stream);
-    return status;
-}
-
 static void close_device(tn_device *device)
 {
     tn_gpu *gpu = (tn_gpu *)device;
@@ -219,15 +73,15 @@ static const tn_device_methods methods = {
     .allocate = allocate,
     .free = free_memory,
     .upload_weight = upload_weight,
-    .prepare = prepare,
+    .prepare = tn_gpu_prepare,
     .forget = tn_gpu_forget,
     .trim = tn_gpu_trim,
-    .print_kernels = print_kernels,
+    .print_kernels = tn_gpu_print_kernels,
     .open_stream = tn_gpu_open_stream,
     .close_stream = tn_gpu_close_stream,
     .begin = tn_gpu_begin,
     .end = tn_gpu_end,
-    .launch = launch,
+    .launch = tn_gpu_launch,
     .wait = tn_gpu_wait,
     .copy = tn_gpu_copy,
     .copy_lines = tn_gpu_copy_lines,

@@ -1,13 +1,13 @@
 /* The CUDA back end's device and stream, and what its files ask of each other.
  *
- *     device.c ── loop_*.c                            loop kernels: see loops.h
- *        │           └──────────── modules.c ── compiler.c, disk_cache.c
- *        ├─────── matmul.c ─────── blas.c              products: arranged, handed to cuBLASLt
- *        ├─────── convolution_*.c ─ cudnn.c           see convolution.h
- *        ├─────── attention_*.c                       fused attention: see attention.h
- *        ├─────── scatter.c, scan.c, sort.c           see routines.h
- *        ├─────── matvec.c ─────── block_function.c    products of one row, and their prologues
- *        └─────── stream.c, copy.c ── commands.c ── graphs.c    the order of work, listed and replayed */
+ *     device.c ── steps.c ─┬─ loop_*.c                       loop kernels: see loops.h
+ *        │                 ├─ matmul.c ── blas.c             products: arranged, handed to cuBLASLt
+ *        │                 ├─ matvec.c ── block_function.c   products of one row, and their prologues
+ *        │                 ├─ convolution_*.c ── cudnn.c     see convolution.h
+ *        │                 ├─ attention_*.c                  fused attention: see attention.h
+ *        │                 └─ scatter.c, scan.c, sort.c      see routines.h
+ *        ├─ modules.c ── compiler.c, disk_cache.c            kernels: compiled, kept and loaded
+ *        └─ stream.c, copy.c ── commands.c ── graphs.c       the order of work, listed and replayed */
 #ifndef TN_DEVICE_GPU_GPU_H
 #define TN_DEVICE_GPU_GPU_H
 
@@ -17,6 +17,9 @@
 /* The threads in a block of an elementwise kernel, and the most in any block. */
 #define TN_GPU_BLOCK_THREADS 256
 #define TN_GPU_MAX_BLOCK_THREADS 1024
+
+/* The most that a thread moves at once, and the alignment that this needs. */
+#define TN_GPU_PIECE_BYTES 16
 
 #define TN_GPU_SCRATCH_BYTES ((size_t)4 << 20)
 #define TN_GPU_TICKET_COUNT 1024
@@ -102,6 +105,9 @@ static inline CUdeviceptr tn_gpu_access_address(const tn_frame *frame, const tn_
 }
 
 /* Methods; see device.h. */
+void tn_gpu_prepare(tn_device *device, tn_plan *plan, tn_weights *weights);
+void tn_gpu_print_kernels(tn_device *device, const tn_plan *plan, tn_text *text);
+tenon_status tn_gpu_launch(tn_stream *stream, const tn_step *step, const tn_frame *frame, tenon_error *error);
 tenon_status tn_gpu_open_stream(tn_device *device, tn_stream **out_stream, tenon_error *error);
 void tn_gpu_close_stream(tn_stream *stream);
 tenon_status tn_gpu_begin(tn_stream *stream, void *foreign, tenon_error *error);

@@ -113,3 +113,9 @@ bool tn_gpu_match_library_epilogue(const tn_plan *plan, const tn_step *heavy, co
     matcher m = {plan->sizes, kernel, heavy->node->dims[heavy->node->rank - 1], out};
     return match_sum(&m, sum) && m.has_product;
 }
+
+const char *tn_gpu_describe_library_epilogue(tn_arena *arena, const tn_gpu_library_epilogue *epilogue)
+{
+    return tn_format(arena, "%s%s%s", epilogue->bias ? " + bias" : "",
+                     epilogue->residual ? " + residual" : "", epilogue->has_relu ? ", ReLU" : "");
+}

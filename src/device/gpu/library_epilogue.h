@@ -16,4 +16,7 @@ typedef struct tn_gpu_library_epilogue {
 bool tn_gpu_match_library_epilogue(const tn_plan *plan, const tn_step *heavy, const tn_kernel *kernel,
                                    tn_gpu_library_epilogue *out);
 
+/* As in " + bias, ReLU". */
+const char *tn_gpu_describe_library_epilogue(tn_arena *arena, const tn_gpu_library_epilogue *epilogue);
+
 #endif

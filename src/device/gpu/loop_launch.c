@@ -4,6 +4,7 @@
 #include "base/integer.h"
 #include "base/tensor.h"
 #include "device/gpu/commands.h"
+#include "device/gpu/late_kernels.h"
 #include "device/gpu/loop_source.h"
 #include "device/gpu/loops.h"
 
@@ -50,33 +51,19 @@ static uint64_t key_of(tn_gpu_form form, tn_index_width width)
     return (uint64_t)form.out_of_step << 32 | form.method << 3 | width << 2 | form.is_peeled << 1 | 1u;
 }
 
-typedef struct printing {
+typedef struct wanted_form {
     const tn_gpu_loops *loops;
     tn_gpu_form form;
-    tn_arena arena;
-    tn_gpu_kernel code;
-} printing;
+} wanted_form;
 
-static void print_another_form(void *argument)
+static const char *print_another_form(tn_arena *arena, const void *closure)
 {
-    printing *job = argument;
-    tn_gpu_parameters parameters = job->loops->parameters;
+    const wanted_form *wanted = closure;
+    tn_gpu_parameters parameters = wanted->loops->parameters;
     parameters.fields.capacity = parameters.fields.count; /* other threads are reading the list */
-    job->code.source = tn_gpu_print_form(&job->arena, job->loops->study, job->form, &parameters);
-    assert(parameters.fields.count == job->loops->parameters.fields.count);
-}
-
-static tenon_status load_form(tn_gpu_stream *stream, const tn_gpu_loops *loops, tn_gpu_form form,
-                              tn_index_width width, CUfunction *out_function, tenon_error *error)
-{
-    printing job = {loops, form};
-    tenon_status status = tn_try(&job.arena, print_another_form, &job, error);
-    if (status == TENON_OK)
-        status = tn_gpu_load_kernels(stream->gpu, stream->plan_arena, &(tn_gpu_kernel *){&job.code}, 1, width,
-                                     error);
-    tn_arena_free(&job.arena);
-    *out_function = job.code.function;
-    return status;
+    const char *source = tn_gpu_print_form(arena, wanted->loops->study, wanted->form, &parameters);
+    assert(parameters.fields.count == wanted->loops->parameters.fields.count);
+    return source;
 }
 
 static tenon_status find_form(tn_gpu_stream *stream, const tn_gpu_loops *loops, tn_gpu_form form,
@@ -94,7 +81,8 @@ static tenon_status find_form(tn_gpu_stream *stream, const tn_gpu_loops *loops, 
     }
     if (entry && (*out_function = atomic_load(&entry->function)))
         return TENON_OK;
-    TN_CHECK(load_form(stream, loops, form, width, out_function, error));
+    TN_CHECK(tn_gpu_print_and_load(stream, print_another_form, &(wanted_form){loops, form}, width, 0,
+                                   out_function, error));
     if (entry)
         atomic_store(&entry->function, *out_function);
     return TENON_OK;

@@ -3,7 +3,6 @@
 #include "base/integer.h"
 #include "device/gpu/printer.h"
 
-#define PACK_BYTES 16
 #define MAX_LANES 8
 
 /* A block of 1024 threads has 64 registers for each. Half may hold the row, and 32 elements a thread keep
@@ -175,7 +174,7 @@ static bool is_displaced(const tn_instruction *access)
 static int mark_packed_accesses(tn_gpu_study *study)
 {
     const tn_kernel *kernel = study->kernel;
-    int64_t lanes = MAX_LANES, narrowest = PACK_BYTES;
+    int64_t lanes = MAX_LANES, narrowest = TN_GPU_PIECE_BYTES;
     for (int i = 0; i < kernel->instruction_count; i++) {
         const tn_instruction *instruction = &kernel->instructions[i];
         bool stores = instruction->kind == TN_DO_STORE;
@@ -188,12 +187,12 @@ static int mark_packed_accesses(tn_gpu_study *study)
             return 1;
         int64_t size = (int64_t)tenon_dtype_size(instruction->dtype);
         narrowest = tn_min(narrowest, size);
-        lanes = tn_min(lanes, (stores ? PACK_BYTES : 2 * PACK_BYTES) / size);
+        lanes = tn_min(lanes, (stores ? TN_GPU_PIECE_BYTES : 2 * TN_GPU_PIECE_BYTES) / size);
         study->roles[i].is_packed = true;
         if (stores || (study->lead < 0 && !is_displaced(instruction)))
             study->lead = i;
     }
-    return study->lead < 0 ? 1 : (int)tn_min(lanes, PACK_BYTES / narrowest);
+    return study->lead < 0 ? 1 : (int)tn_min(lanes, TN_GPU_PIECE_BYTES / narrowest);
 }
 
 static bool is_multiple(tn_size size, int factor)

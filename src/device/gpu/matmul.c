@@ -3,9 +3,35 @@
  * library, and the host loops over the others. */
 #include "device/gpu/matmul.h"
 
+#include <assert.h>
+
 #include "base/integer.h"
 #include "device/gpu/blas.h"
 #include "device/gpu/commands.h"
+
+static const tn_kernel *with_zero_product(tn_arena *arena, const tn_kernel *epilogue)
+{
+    tn_kernel *kernel = TN_COPY(arena, epilogue, 1);
+    kernel->instructions = TN_COPY(arena, epilogue->instructions, epilogue->instruction_count);
+    for (int i = 0; i < kernel->instruction_count; i++)
+        if (kernel->instructions[i].kind == TN_DO_RESULT)
+            kernel->instructions[i] = (tn_instruction){TN_DO_CONSTANT, kernel->instructions[i].dtype};
+    return kernel;
+}
+
+tn_gpu_matmul *tn_gpu_prepare_matmul(tn_arena *arena, const tn_plan *plan, const tn_step *step)
+{
+    tn_gpu_matmul *matmul = TN_NEW(arena, tn_gpu_matmul, 1);
+    bool matched = tn_gpu_match_library_epilogue(plan, step, step->kernel, &matmul->epilogue);
+    assert(matched && "the target accepted this epilogue");
+    (void)matched;
+    tn_size k = step->operands[0].dims[step->operands[0].rank - 1];
+    if ((matmul->epilogue.bias || matmul->epilogue.residual) && k->low <= 0)
+        matmul->empty_sum = tn_gpu_print_loops(arena, with_zero_product(arena, step->kernel), 0);
+    return matmul;
+}
+
+/* ---- Launching ---- */
 
 /* Strides are in elements. The residual has the result's. */
 typedef struct batch_axis {

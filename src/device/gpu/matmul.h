@@ -12,11 +12,10 @@ typedef struct tn_gpu_matmul {
     const tn_gpu_loops *empty_sum;
 
     /* If this is set, the rest is not: see matvec.h. */
-    const struct tn_gpu_matvec *matvec;
+    struct tn_gpu_matvec *matvec;
 } tn_gpu_matmul;
 
-tn_gpu_matmul *tn_gpu_prepare_matmul(const tn_plan *plan, const tn_step *step);
-void tn_gpu_describe_matmul(tn_text *text, const tn_plan *plan, const tn_step *step);
+tn_gpu_matmul *tn_gpu_prepare_matmul(tn_arena *arena, const tn_plan *plan, const tn_step *step);
 
 tenon_status tn_gpu_launch_matmul(tn_gpu_stream *stream, const tn_step *step, const tn_frame *frame,
                                   tenon_error *error);

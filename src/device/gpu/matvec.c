@@ -9,7 +9,6 @@
 #include "device/gpu/commands.h"
 
 #define THREADS 512
-#define PIECE_BYTES 16
 
 /* The kernel counts rows and columns in 32 bits, and steps a little past their ends. */
 #define LONGEST_SIDE ((int64_t)1 << 30)
@@ -89,7 +88,7 @@ bool tn_gpu_starts_matvec(const tn_plan *plan, const tn_step *heavy, const tn_ke
 
 static int choose_piece(const weight_layout *layout, int element_bytes)
 {
-    int64_t all_bits = (PIECE_BYTES / element_bytes) | layout->offset | layout->line |
+    int64_t all_bits = (TN_GPU_PIECE_BYTES / element_bytes) | layout->offset | layout->line |
                        (layout->is_along_k ? layout->k : layout->n);
     return (int)(all_bits & -all_bits);
 }
@@ -155,20 +154,20 @@ tn_gpu_matvec *tn_gpu_print_matvec(tn_arena *arena, const tn_gpu *gpu, const tn_
     int64_t tiles = count_tiles(&layout, piece, team);
     int blocks = (int)tn_divide_up(tiles, tn_divide_up(tiles, gpu->processor_count));
     tn_gpu_matvec matvec = {
-        {tn_text_string(&source)}, {blocks, THREADS}, prologue.parameters, epilogue.parameters};
+        {{tn_text_string(&source)}}, {blocks, THREADS}, prologue.parameters, epilogue.parameters};
     return TN_COPY(arena, &matvec, 1);
 }
 
 /* ---- Launching ---- */
 
-tenon_status tn_gpu_launch_matvec(tn_gpu_stream *stream, const tn_gpu_matvec *matvec, const tn_step *step,
+tenon_status tn_gpu_launch_matvec(tn_gpu_stream *stream, tn_gpu_matvec *matvec, const tn_step *step,
                                   const tn_frame *frame, tenon_error *error)
 {
-    tn_gpu_kernel code = matvec->code;
-    if (!tn_gpu_fits_32_bits(matvec->prologue.kernel, frame->bindings) ||
-        !tn_gpu_fits_32_bits(matvec->epilogue.kernel, frame->bindings))
-        TN_CHECK(tn_gpu_load_kernels(stream->gpu, stream->plan_arena, &(tn_gpu_kernel *){&code}, 1,
-                                     TN_INDEX_64, error));
+    bool is_short = tn_gpu_fits_32_bits(matvec->prologue.kernel, frame->bindings) &&
+                    tn_gpu_fits_32_bits(matvec->epilogue.kernel, frame->bindings);
+    CUfunction function;
+    TN_CHECK(
+        tn_gpu_find_code(stream, &matvec->code, is_short ? TN_INDEX_32 : TN_INDEX_64, 0, &function, error));
 
     const tn_operand *a = &step->operands[0], *b = &step->operands[1];
     arguments given;
@@ -177,6 +176,6 @@ tenon_status tn_gpu_launch_matvec(tn_gpu_stream *stream, const tn_gpu_matvec *ma
     given.vector_stride = tn_size_value(frame->bindings, a->access.position.strides[a->rank - 1]);
     int words = tn_gpu_fill_parameters(stream, &matvec->prologue, frame, given.parameters);
     words += tn_gpu_fill_parameters(stream, &matvec->epilogue, frame, given.parameters + words);
-    return tn_gpu_queue_kernel(stream, code.function, matvec->grid, &given,
+    return tn_gpu_queue_kernel(stream, function, matvec->grid, &given,
                                offsetof(arguments, parameters) + (size_t)words * sizeof(uint64_t), error);
 }

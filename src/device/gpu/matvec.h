@@ -3,11 +3,11 @@
 #ifndef TN_DEVICE_GPU_MATVEC_H
 #define TN_DEVICE_GPU_MATVEC_H
 
-#include "device/gpu/modules.h"
+#include "device/gpu/late_kernels.h"
 #include "device/gpu/parameters.h"
 
 typedef struct tn_gpu_matvec {
-    tn_gpu_kernel code; /* with 32-bit indices */
+    tn_gpu_code code;
     tn_gpu_grid grid;
     tn_gpu_parameters prologue, epilogue;
 } tn_gpu_matvec;
@@ -20,7 +20,7 @@ bool tn_gpu_starts_matvec(const tn_plan *plan, const tn_step *heavy, const tn_ke
 tn_gpu_matvec *tn_gpu_print_matvec(tn_arena *arena, const tn_gpu *gpu, const tn_plan *plan,
                                    const tn_step *step);
 
-tenon_status tn_gpu_launch_matvec(tn_gpu_stream *stream, const tn_gpu_matvec *matvec, const tn_step *step,
+tenon_status tn_gpu_launch_matvec(tn_gpu_stream *stream, tn_gpu_matvec *matvec, const tn_step *step,
                                   const tn_frame *frame, tenon_error *error);
 
 #endif

@@ -3,12 +3,12 @@
 #ifndef TN_DEVICE_GPU_ROUTINES_H
 #define TN_DEVICE_GPU_ROUTINES_H
 
-#include "device/gpu/modules.h"
+#include "device/gpu/late_kernels.h"
 
-/* Load these in advance, with 32-bit indices. */
+/* Load these in advance. */
 typedef struct tn_gpu_routine {
-    tn_gpu_kernel main;
-    tn_gpu_kernel grouping; /* only a scatter has its source */
+    tn_gpu_code main;
+    tn_gpu_code grouping; /* only a scatter has its source */
 } tn_gpu_routine;
 
 static inline bool tn_gpu_is_routine(const tn_step *step)

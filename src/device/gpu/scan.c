@@ -32,13 +32,14 @@ tn_gpu_routine tn_gpu_print_scan(tn_arena *arena, tn_value node)
     /* Only -0 leaves every float as it is. Signed integers wrap as unsigned ones do. */
     const char *identity = !adds ? "1" : is_float ? "-0.0" : "0";
     return (tn_gpu_routine){
-        {tn_format(arena,
-                   "/* scan */\ntypedef %s element;\ntypedef %s total;\n"
-                   "constexpr int THREADS = %d, STRETCH = %d;\nconstexpr total IDENTITY = %s;\n"
-                   "DEVICE total combine(total earlier, total later) { return earlier %c later; }\n"
-                   "#include \"scan.cu\"\n",
-                   tn_gpu_type_name(is_float ? node->dtype : TN_U64), is_float ? "f64" : "u64", THREADS,
-                   STRETCH, identity, adds ? '+' : '*')}};
+        .main.kernel.source =
+            tn_format(arena,
+                      "/* scan */\ntypedef %s element;\ntypedef %s total;\n"
+                      "constexpr int THREADS = %d, STRETCH = %d;\nconstexpr total IDENTITY = %s;\n"
+                      "DEVICE total combine(total earlier, total later) { return earlier %c later; }\n"
+                      "#include \"scan.cu\"\n",
+                      tn_gpu_type_name(is_float ? node->dtype : TN_U64), is_float ? "f64" : "u64", THREADS,
+                      STRETCH, identity, adds ? '+' : '*')};
 }
 
 /* Shapes a block for whole lines of the job's length. */
@@ -60,7 +61,7 @@ static tenon_status queue_stage(tn_gpu_stream *stream, const tn_step *step, scan
 {
     const tn_gpu_routine *code = step->prepared;
     job.stage = stage;
-    return tn_gpu_queue_kernel(stream, code->main.function,
+    return tn_gpu_queue_kernel(stream, code->main.kernel.function,
                                tn_gpu_rounded_grid(stream->gpu, count_blocks(&job), THREADS), &job,
                                sizeof job, error);
 }

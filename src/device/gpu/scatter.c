@@ -36,13 +36,14 @@ tn_gpu_routine tn_gpu_print_scatter(tn_arena *arena, tn_value node)
     const char *combined = function == TN_SELECT
                                ? "update"
                                : tn_format(arena, "do_%s(value, update)", tn_functions[function].name);
-    tn_gpu_routine scatter = {.grouping.source = "#include \"scatter_sort.cu\"\n"};
-    scatter.main.source = tn_format(arena,
-                                    "/* scatter */\ntypedef %s element;\n"
-                                    "constexpr int THREADS = %d, WINDOW = %d;\n"
-                                    "DEVICE element combine(element value, element update) { return %s; }\n"
-                                    "#include \"scatter_apply.cu\"\n",
-                                    tn_gpu_type_name(node->dtype), APPLYING_THREADS, WINDOW, combined);
+    tn_gpu_routine scatter = {.grouping.kernel.source = "#include \"scatter_sort.cu\"\n"};
+    scatter.main.kernel.source =
+        tn_format(arena,
+                  "/* scatter */\ntypedef %s element;\n"
+                  "constexpr int THREADS = %d, WINDOW = %d;\n"
+                  "DEVICE element combine(element value, element update) { return %s; }\n"
+                  "#include \"scatter_apply.cu\"\n",
+                  tn_gpu_type_name(node->dtype), APPLYING_THREADS, WINDOW, combined);
     return scatter;
 }
 
@@ -83,18 +84,18 @@ tenon_status tn_gpu_launch_scatter(tn_gpu_stream *stream, const tn_step *step, c
     if (count == 0 || row_count == 0 || columns == 0)
         return TENON_OK;
 
-    tn_gpu_routine code = *(const tn_gpu_routine *)step->prepared;
+    tn_gpu_routine *code = step->prepared;
     bool is_wide = tn_max(count, row_count) * columns > INT32_MAX;
-    if (is_wide)
-        TN_CHECK(tn_gpu_load_kernels(stream->gpu, stream->plan_arena,
-                                     (tn_gpu_kernel *[]){&code.grouping, &code.main}, 2, TN_INDEX_64, error));
+    tn_index_width width = is_wide ? TN_INDEX_64 : TN_INDEX_32;
+    CUfunction grouping, applier;
+    TN_CHECK(tn_gpu_find_code(stream, &code->grouping, width, 0, &grouping, error));
+    TN_CHECK(tn_gpu_find_code(stream, &code->main, width, 0, &applier, error));
 
     sorting sort = {.rows = tn_gpu_access_address(frame, &rows->access, rows->dtype), .count = count};
-    TN_CHECK(queue_sort(stream, code.grouping.function, row_count, is_wide ? 8 : 4, &sort, error));
+    TN_CHECK(queue_sort(stream, grouping, row_count, is_wide ? 8 : 4, &sort, error));
     applying apply = {sort.from, tn_gpu_access_address(frame, &updates->access, updates->dtype),
                       tn_cuda_address(frame->buffers[step->result]), count, columns};
     int64_t work = tn_divide_up(tn_divide_up(count, WINDOW) * columns, APPLYING_THREADS);
-    return tn_gpu_queue_kernel(stream, code.main.function,
-                               tn_gpu_grid_for(stream->gpu, work, APPLYING_THREADS), &apply, sizeof apply,
-                               error);
+    return tn_gpu_queue_kernel(stream, applier, tn_gpu_grid_for(stream->gpu, work, APPLYING_THREADS), &apply,
+                               sizeof apply, error);
 }

@@ -18,11 +18,11 @@ typedef struct sorting {
 tn_gpu_routine tn_gpu_print_sort(tn_arena *arena, tn_value node)
 {
     tn_dtype dtype = node->inputs[0]->dtype;
-    return (tn_gpu_routine){
-        {tn_format(arena,
-                   "/* sort */\ntypedef %s element;\ntypedef %s key_bits;\n"
-                   "constexpr u32 THREADS = %d, TILE = %d;\n#include \"sort.cu\"\n",
-                   tn_gpu_type_name(dtype), dtype == TN_F32 ? "u32" : "u64", THREADS, TILE)}};
+    return (tn_gpu_routine){.main.kernel.source = tn_format(
+                                arena,
+                                "/* sort */\ntypedef %s element;\ntypedef %s key_bits;\n"
+                                "constexpr u32 THREADS = %d, TILE = %d;\n#include \"sort.cu\"\n",
+                                tn_gpu_type_name(dtype), dtype == TN_F32 ? "u32" : "u64", THREADS, TILE)};
 }
 
 /* The entries in all the runs of a row. */
@@ -47,11 +47,10 @@ tenon_status tn_gpu_launch_sort(tn_gpu_stream *stream, const tn_step *step, cons
     job.covered = tn_gpu_power_of_two(job.length, TILE);
     job.row_pitch = count_entries(&job);
 
-    tn_gpu_kernel code = ((const tn_gpu_routine *)step->prepared)->main;
+    tn_gpu_routine *code = step->prepared;
     bool is_wide = job.rows * job.length > INT32_MAX / 2; /* tiles pad a row to less than twice its length */
-    if (is_wide)
-        TN_CHECK(tn_gpu_load_kernels(stream->gpu, stream->plan_arena, (tn_gpu_kernel *[]){&code}, 1,
-                                     TN_INDEX_64, error));
+    CUfunction function;
+    TN_CHECK(tn_gpu_find_code(stream, &code->main, is_wide ? TN_INDEX_64 : TN_INDEX_32, 0, &function, error));
     size_t list_bytes = (size_t)(job.rows * job.row_pitch) * (is_wide || x->dtype != TN_F32 ? 16 : 8);
     CUdeviceptr spare = 0;
     if (job.covered < job.length) {
@@ -62,8 +61,8 @@ tenon_status tn_gpu_launch_sort(tn_gpu_stream *stream, const tn_step *step, cons
 
     int64_t work = tn_divide_up(job.rows * tn_round_up(job.length, job.covered), TILE);
     while (true) {
-        TN_CHECK(tn_gpu_queue_kernel(stream, code.function, tn_gpu_rounded_grid(stream->gpu, work, THREADS),
-                                     &job, sizeof job, error));
+        TN_CHECK(tn_gpu_queue_kernel(stream, function, tn_gpu_rounded_grid(stream->gpu, work, THREADS), &job,
+                                     sizeof job, error));
         if (job.covered >= job.length)
             return TENON_OK;
         work = tn_divide_up(job.rows * count_entries(&job), THREADS);

@@ -1,10 +1,7 @@
-/* What the passes may ask of the GPU: which heavy steps it keeps, and which operands and epilogues cuBLASLt
- * takes. */
-#include <assert.h>
-
+/* What the passes may ask of the GPU: which heavy steps it keeps, and with which operands and epilogues. */
 #include "device/gpu/attention.h"
 #include "device/gpu/convolution.h"
-#include "device/gpu/matmul.h"
+#include "device/gpu/library_epilogue.h"
 #include "device/gpu/matvec.h"
 
 static bool keeps(tn_sizes *sizes, tn_value heavy)
@@ -58,42 +55,3 @@ const tn_target tn_gpu_target = {.keeps = keeps,
                                  .training_chunk_rows = 4096,
                                  .loss_class_multiple = 8,
                                  .loss_chunk_elements = 1 << 23};
-
-/* ---- Steps ---- */
-
-static tn_gpu_library_epilogue read_epilogue(const tn_plan *plan, const tn_step *step)
-{
-    tn_gpu_library_epilogue epilogue;
-    bool matched = tn_gpu_match_library_epilogue(plan, step, step->kernel, &epilogue);
-    assert(matched && "the target accepted this epilogue");
-    (void)matched;
-    return epilogue;
-}
-
-static const tn_kernel *with_zero_product(tn_arena *arena, const tn_kernel *epilogue)
-{
-    tn_kernel *kernel = TN_COPY(arena, epilogue, 1);
-    kernel->instructions = TN_COPY(arena, epilogue->instructions, epilogue->instruction_count);
-    for (int i = 0; i < kernel->instruction_count; i++)
-        if (kernel->instructions[i].kind == TN_DO_RESULT)
-            kernel->instructions[i] = (tn_instruction){TN_DO_CONSTANT, kernel->instructions[i].dtype};
-    return kernel;
-}
-
-tn_gpu_matmul *tn_gpu_prepare_matmul(const tn_plan *plan, const tn_step *step)
-{
-    tn_gpu_matmul *matmul = TN_NEW(plan->arena, tn_gpu_matmul, 1);
-    matmul->epilogue = read_epilogue(plan, step);
-    tn_size k = step->operands[0].dims[step->operands[0].rank - 1];
-    if ((matmul->epilogue.bias || matmul->epilogue.residual) && k->low <= 0)
-        matmul->empty_sum = tn_gpu_print_loops(plan->arena, with_zero_product(plan->arena, step->kernel), 0);
-    return matmul;
-}
-
-void tn_gpu_describe_matmul(tn_text *text, const tn_plan *plan, const tn_step *step)
-{
-    tn_gpu_library_epilogue epilogue = read_epilogue(plan, step);
-    tn_print(text, "cuBLASLt, %s product%s%s, stored as %s", tenon_dtype_name(step->operands[0].dtype),
-             epilogue.bias ? " + bias" : "", epilogue.residual ? " + residual" : "",
-             tenon_dtype_name(epilogue.result_dtype));
-}

@@ -5,7 +5,6 @@
  * TILE_QUERIES, TILE_KEYS, THREADS, BLOCKS_PER_PROCESSOR, HAS_DROPOUT, HAS_BIAS, and the bias as bias_at().
  */
 
-#define UNROLLED_FOR _Pragma("unroll") for
 #define MINUS_INFINITY __uint_as_float(0xff800000u)
 
 constexpr f32 LOG2_E = 1.44269504089f;
@@ -76,11 +75,6 @@ struct parameters {
         return {result, queries, head_count};
     }
 };
-
-DEVICE constexpr i32 divide_up(i32 a, i32 b)
-{
-    return (a + b - 1) / b;
-}
 
 /* ---- Arithmetic ---- */
 

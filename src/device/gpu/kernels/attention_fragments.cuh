@@ -37,11 +37,6 @@ template <int BANDS, int COLUMNS> struct fragments {
     }
 };
 
-DEVICE u32 shared_address(const void *pointer)
-{
-    return (u32)__cvta_generic_to_shared(pointer);
-}
-
 DEVICE u32 pack(f32 low, f32 high)
 {
     u32 word;

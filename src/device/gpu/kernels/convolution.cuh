@@ -10,8 +10,6 @@
  *     PACKS_INPUT, PACKS_FILTER   whether these can be read by aligned pieces of 16 bytes
  *     PACKS_RESULTS               whether the epilogue can work on its packs */
 
-#define UNROLLED_FOR _Pragma("unroll") for
-
 constexpr u32 MOST_AXES = 3, PIECE_BYTES = 16, PIECE = PIECE_BYTES / sizeof(element);
 
 /* As tn_gpu_convolution_sizes. */
@@ -31,11 +29,6 @@ struct arguments {
     u32 *tickets;
     epilogue::parameters of_epilogue;
 };
-
-DEVICE constexpr u32 whole_times(u32 count, u32 each)
-{
-    return (count + each - 1) / each;
-}
 
 /* A place in the input, or the way from one to another. Sums wrap, so a place in the padding needs no care.
  */

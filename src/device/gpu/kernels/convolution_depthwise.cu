@@ -6,7 +6,7 @@
 
 constexpr u32 LANES = PACKS_INPUT ? PIECE : 1, RUN = 2;
 constexpr u32 ROW_THREADS = TILE_FILTERS / LANES, ROWS_AT_ONCE = THREADS / ROW_THREADS;
-constexpr u32 FILTER_TILES = whole_times(GROUPS, TILE_FILTERS);
+constexpr u32 FILTER_TILES = divide_up(GROUPS, TILE_FILTERS);
 constexpr int TAPS_AT_ONCE = TAPS <= 9 ? TAPS : axis_at(AXES - 1).taps <= 7 ? axis_at(AXES - 1).taps : 4;
 
 extern __shared__ __align__(128) char memory[];

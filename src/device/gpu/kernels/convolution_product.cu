@@ -11,9 +11,9 @@
 #include "warp_products.cuh"
 
 constexpr u32 STEP_PIECES = 8, STEP = STEP_PIECES * PIECE, ROW_BYTES = STEP_PIECES * PIECE_BYTES;
-constexpr u32 DEPTH = TAPS * CHANNELS, STEPS = whole_times(DEPTH, STEP);
+constexpr u32 DEPTH = TAPS * CHANNELS, STEPS = divide_up(DEPTH, STEP);
 constexpr u32 STAGE_BYTES = (TILE_PIXELS + TILE_FILTERS) * ROW_BYTES;
-constexpr u32 FILTER_TILES = whole_times(FILTERS, TILE_FILTERS);
+constexpr u32 FILTER_TILES = divide_up(FILTERS, TILE_FILTERS);
 
 /* A warp's part of the tile is DOWN by ACROSS squares of 16 by 16. */
 constexpr u32 WARPS_ACROSS = TILE_FILTERS > 16 ? 2 : 1, WARPS_DOWN = THREADS / WARP_THREADS / WARPS_ACROSS;
@@ -81,11 +81,6 @@ typedef pack<element, PIECE> piece;
 DEVICE char *piece_at(char *rows, u32 row, u32 number)
 {
     return rows + row * ROW_BYTES + (number ^ row % 8) * PIECE_BYTES;
-}
-
-DEVICE u32 shared_address(const char *pointer)
-{
-    return (u32)__cvta_generic_to_shared(pointer);
 }
 
 struct source {

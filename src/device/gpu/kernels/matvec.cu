@@ -21,17 +21,12 @@ struct arguments {
     epilogue::parameters of_epilogue;
 };
 
-DEVICE constexpr u32 whole_times(u32 count, u32 each)
-{
-    return (count + each - 1) / each;
-}
-
 /* A member takes DEPTH neighbouring rows at a time, a *place*, as LOADS pieces. It has RUN places in flight.
  */
 constexpr u32 COLUMNS = IS_ALONG_K ? 2 : PIECE, DEPTH = IS_ALONG_K ? PIECE : 1, LOADS = IS_ALONG_K ? 2 : 1;
-constexpr u32 PLACES = K / DEPTH, OWN_PLACES = whole_times(PLACES, TEAM);
-constexpr u32 STEPS = whole_times(OWN_PLACES, 8 / LOADS), RUN = whole_times(OWN_PLACES, STEPS);
-constexpr u32 TEAMS = THREADS / TEAM, TILE = TEAMS * COLUMNS, TILES = whole_times(N, TILE);
+constexpr u32 PLACES = K / DEPTH, OWN_PLACES = divide_up(PLACES, TEAM);
+constexpr u32 STEPS = divide_up(OWN_PLACES, 8 / LOADS), RUN = divide_up(OWN_PLACES, STEPS);
+constexpr u32 TEAMS = THREADS / TEAM, TILE = TEAMS * COLUMNS, TILES = divide_up(N, TILE);
 
 /* Neighbouring threads read neighbouring pieces, so a team's members are SPACING apart. */
 constexpr u32 SPACING = IS_ALONG_K ? 1 : TEAMS;
@@ -106,7 +101,7 @@ DEVICE pack<element, DEPTH> vector_at(const arguments &given, const staged_place
 DEVICE void finish_tile(const epilogue::parameters p, u32 tile, f32 (&sums)[COLUMNS])
 {
     constexpr u32 SPAN = TEAM * SPACING < WARP_THREADS ? TEAM * SPACING : WARP_THREADS;
-    constexpr u32 IN_WARP = whole_times(SPAN, SPACING), PARTS = TEAM / IN_WARP;
+    constexpr u32 IN_WARP = divide_up(SPAN, SPACING), PARTS = TEAM / IN_WARP;
 #pragma unroll
     for (u32 mask = SPACING; mask < SPAN; mask *= 2)
 #pragma unroll

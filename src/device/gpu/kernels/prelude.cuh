@@ -2,6 +2,7 @@
  * the compiler's options. Nothing is included, since a machine need not have the toolkit's headers. */
 
 #define DEVICE __device__ __forceinline__
+#define UNROLLED_FOR _Pragma("unroll") for
 
 typedef signed char i8;
 typedef short i16;
@@ -35,6 +36,17 @@ typedef u64 count_t;
 #endif
 
 constexpr u32 WARP_THREADS = 32;
+
+/* The result has the type of `count`. */
+template <class T> DEVICE constexpr T divide_up(T count, decltype(+count) each)
+{
+    return (count + each - 1) / each;
+}
+
+DEVICE u32 shared_address(const void *pointer)
+{
+    return (u32)__cvta_generic_to_shared(pointer);
+}
 
 /* The value of the thread whose number differs from this one's by `mask`. The whole warp must call it. */
 template <class T> DEVICE T exchange(T value, u32 mask)

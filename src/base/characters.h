@@ -8,9 +8,11 @@
 #include <string.h>
 
 #define TN_REPLACEMENT_CHARACTER 0xfffd
+#define TN_LAST_CHARACTER 0x10ffff
 
-/* Returns the length of the UTF-8 character at `text`, or 0 if there is none. */
-static inline int tn_decode_character(const char *text, uint32_t *out_code)
+/* Returns the length of the UTF-8 character at `text`, or 0 if there is none. It reads at least one byte, at
+ * most `available`, and none past a zero. */
+static inline int tn_decode_within(const char *text, size_t available, uint32_t *out_code)
 {
     static const uint32_t smallest[] = {0, 0, 0x80, 0x800, 0x10000};
     uint32_t code = (unsigned char)text[0];
@@ -18,12 +20,18 @@ static inline int tn_decode_character(const char *text, uint32_t *out_code)
     if (length > 1)
         code &= 0x7fu >> length;
     for (int i = 1; i < length; i++) {
-        if ((text[i] & 0xc0) != 0x80)
+        if ((size_t)i >= available || (text[i] & 0xc0) != 0x80)
             return 0;
         code = code << 6 | (text[i] & 0x3f);
     }
     *out_code = code;
-    return code < smallest[length] || code > 0x10ffff || (code >= 0xd800 && code <= 0xdfff) ? 0 : length;
+    return code < smallest[length] || code > TN_LAST_CHARACTER || (code >= 0xd800 && code <= 0xdfff) ? 0
+                                                                                                     : length;
+}
+
+static inline int tn_decode_character(const char *text, uint32_t *out_code)
+{
+    return tn_decode_within(text, SIZE_MAX, out_code);
 }
 
 /* Control characters, and those that break lines or change the direction of writing. */

@@ -17,22 +17,10 @@ static int encoded_length(uint32_t character)
 
 uint32_t tn_read_character(const char **at, const char *end)
 {
-    const uint8_t *bytes = (const uint8_t *)(*at)++;
-    if (bytes[0] < 0x80)
-        return bytes[0];
-    int length = bytes[0] >= 0xf0 ? 4 : bytes[0] >= 0xe0 ? 3 : 2;
-    if (bytes[0] < 0xc0 || bytes[0] >= 0xf8 || end - *at < length - 1)
-        return TN_BAD_CHARACTER;
-    uint32_t character = bytes[0] & (0x7fu >> length);
-    for (int i = 1; i < length; i++) {
-        if ((bytes[i] & 0xc0) != 0x80)
-            return TN_BAD_CHARACTER;
-        character = character << 6 | (bytes[i] & 0x3fu);
-    }
-    if (encoded_length(character) != length || character > TN_LAST_CHARACTER)
-        return TN_BAD_CHARACTER;
-    *at += length - 1;
-    return character;
+    uint32_t character;
+    int length = tn_decode_within(*at, (size_t)(end - *at), &character);
+    *at += length ? length : 1;
+    return length ? character : TN_BAD_CHARACTER;
 }
 
 char *tn_write_character(char *at, uint32_t character)

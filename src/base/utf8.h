@@ -3,8 +3,7 @@
 #define TN_BASE_UTF8_H
 
 #include "base/arena.h"
-
-#define TN_LAST_CHARACTER 0x10ffff
+#include "base/characters.h"
 
 /* What a byte that starts no well-formed character is read as. */
 #define TN_BAD_CHARACTER (TN_LAST_CHARACTER + 1)

@@ -83,16 +83,6 @@ static tn_scope *open_scope(tn_builder *b, const tn_scope *within, const tn_onnx
 
 /* ---- One node ---- */
 
-static const tn_onnx_attribute *find_attribute(const tn_onnx_attribute *attributes, int count,
-                                               const char *name)
-{
-    for (int i = 0; i < count; i++) {
-        if (strcmp(attributes[i].name, name) == 0)
-            return &attributes[i];
-    }
-    return NULL;
-}
-
 /* A function's node, with the call's attributes in the place of its references. */
 static const tn_onnx_node *resolve_references(tn_builder *b, const tn_onnx_node *call,
                                               const tn_onnx_node *node)
@@ -104,9 +94,10 @@ static const tn_onnx_node *resolve_references(tn_builder *b, const tn_onnx_node 
     for (int i = 0; i < node->attribute_count; i++) {
         const tn_onnx_attribute *own = &node->attributes[i], *given = own;
         if (own->reference)
-            given = find_attribute(call->attributes, call->attribute_count, own->reference);
+            given = tn_find_attribute(call->attributes, call->attribute_count, own->reference);
         if (!given)
-            given = find_attribute(call->function->defaults, call->function->default_count, own->reference);
+            given =
+                tn_find_attribute(call->function->defaults, call->function->default_count, own->reference);
         if (!given)
             continue;
         attributes[copy->attribute_count] = *given;

@@ -30,19 +30,24 @@ void tn_set_output(const tn_operation *op, int index, tn_value value)
         op->outputs[index] = value;
 }
 
+const tn_onnx_attribute *tn_find_attribute(const tn_onnx_attribute *attributes, int count, const char *name)
+{
+    for (int i = 0; i < count; i++) {
+        if (strcmp(attributes[i].name, name) == 0)
+            return &attributes[i];
+    }
+    return NULL;
+}
+
 const tn_onnx_attribute *tn_attribute(tn_builder *b, const tn_operation *op, const char *name,
                                       tn_onnx_attribute_kind kind)
 {
-    for (int i = 0; i < op->node->attribute_count; i++) {
-        const tn_onnx_attribute *attribute = &op->node->attributes[i];
-        if (strcmp(attribute->name, name) != 0)
-            continue;
-        if (attribute->kind != kind)
-            tn_fail(b, TENON_INVALID_MODEL, "its attribute \"%s\" has the wrong type; export the model again",
-                    name);
-        return attribute;
-    }
-    return NULL;
+    const tn_onnx_attribute *attribute =
+        tn_find_attribute(op->node->attributes, op->node->attribute_count, name);
+    if (attribute && attribute->kind != kind)
+        tn_fail(b, TENON_INVALID_MODEL, "its attribute \"%s\" has the wrong type; export the model again",
+                name);
+    return attribute;
 }
 
 const tn_onnx_attribute *tn_required_attribute(tn_builder *b, const tn_operation *op, const char *name,

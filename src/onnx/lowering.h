@@ -67,6 +67,8 @@ tn_value tn_optional_input(const tn_operation *op, int index);
 bool tn_wants_output(const tn_operation *op, int index);
 void tn_set_output(const tn_operation *op, int index, tn_value value);
 
+const tn_onnx_attribute *tn_find_attribute(const tn_onnx_attribute *attributes, int count, const char *name);
+
 /* NULL if the attribute is absent. One of another kind is an error. */
 const tn_onnx_attribute *tn_attribute(tn_builder *b, const tn_operation *op, const char *name,
                                       tn_onnx_attribute_kind kind);

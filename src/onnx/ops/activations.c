@@ -178,7 +178,7 @@ static void lower_gelu(tn_builder *b, const tn_operation *op)
 static void lower_shrink(tn_builder *b, const tn_operation *op)
 {
     tn_value input = tn_typed_input(b, op, 0, TN_ON_NUMBERS);
-    tn_value x = tn_is_float(input->dtype) ? tn_widen(b, input) : tn_cast(b, input, TN_F64);
+    tn_value x = tn_as_real(b, input);
     double bound = tn_attribute_float(b, op, "lambd", 0.5f), bias = tn_attribute_float(b, op, "bias", 0);
     tn_value above = tn_binary(b, TN_LESS, tn_real(b, x->dtype, bound), x);
     tn_value y = tn_keep_where(b, above, tn_binary_scalar(b, TN_SUB, x, bias), 0);

@@ -4,11 +4,6 @@
 
 #include <math.h>
 
-tn_size tn_head_count(tn_builder *b, const tn_operation *op, const char *name)
-{
-    return tn_size_constant(b->sizes, tn_checked_range(b, tn_required_int(b, op, name), 1, INT32_MAX, name));
-}
-
 tn_value tn_split_heads(tn_builder *b, tn_value x, tn_size heads)
 {
     tn_size features = tn_exact_share(b, x->dims[2], heads, "the last axis must divide into the heads");
@@ -26,7 +21,7 @@ static tn_value heads_input(tn_builder *b, const tn_operation *op, int index, co
                             const char *count_name)
 {
     tn_value x = tn_checked_rank(b, tn_typed_input(b, op, index, TN_ON_FLOATS), 3, 4, name);
-    return x->rank == 4 ? x : tn_split_heads(b, x, tn_head_count(b, op, count_name));
+    return x->rank == 4 ? x : tn_split_heads(b, x, tn_attribute_count(b, op, count_name));
 }
 
 /* Sets the first output from `y`, which is split into heads, in the form that the first input has. */
@@ -87,11 +82,9 @@ static tn_value mask_bias(tn_builder *b, const tn_operation *op, tn_value scores
     int last = bias->rank - 1;
     if (op->opset < 24 || tn_size_ask_equal(sizes, bias->dims[last], scores->dims[3]))
         return bias;
-    tn_size none[4] = {sizes->zero, sizes->zero, sizes->zero, sizes->zero}, after[4];
-    memcpy(after, none, sizeof after);
-    after[last] = tn_checked_length(b, tn_size_subtract(sizes, scores->dims[3], bias->dims[last]),
-                                    "attn_mask must not cover more keys than there are");
-    return tn_pad(b, bias, none, after, tn_real(b, bias->dtype, -INFINITY));
+    tn_size missing = tn_checked_length(b, tn_size_subtract(sizes, scores->dims[3], bias->dims[last]),
+                                        "attn_mask must not cover more keys than there are");
+    return tn_pad_axis_with(b, bias, last, sizes->zero, missing, tn_real(b, bias->dtype, -INFINITY));
 }
 
 tn_value tn_hide_unless(tn_builder *b, tn_value shown, tn_value bias, tn_dtype dtype)

@@ -7,9 +7,6 @@
 /* The axes of a tensor that is split into heads. */
 enum { TN_BATCH, TN_HEAD, TN_POSITION, TN_FEATURE };
 
-/* A required attribute that counts heads. */
-tn_size tn_head_count(tn_builder *b, const tn_operation *op, const char *name);
-
 /* From [batch, positions, heads·features], and back. */
 tn_value tn_split_heads(tn_builder *b, tn_value x, tn_size heads);
 tn_value tn_join_heads(tn_builder *b, tn_value x);

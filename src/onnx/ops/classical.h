@@ -77,4 +77,10 @@ tn_value tn_binary_scores(tn_builder *b, tn_value score, bool is_probability, tn
 tn_value tn_best_labels(tn_builder *b, tn_value scores, tn_items labels);
 tn_value tn_binary_labels(tn_builder *b, tn_value score, double threshold, tn_items labels);
 
+/* ---- Pairs of classes (pairwise.c) ---- */
+
+/* float32[samples, classes], from chances[samples, pairs] that the first class of each pair beats the second.
+ */
+tn_value tn_couple_pairs(tn_builder *b, tn_value chances, int64_t classes);
+
 #endif

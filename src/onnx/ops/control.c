@@ -1,15 +1,6 @@
 /* Control flow. A graph that is an attribute is lowered into a region, and is never unrolled. */
 #include "onnx/ops/ops.h"
 
-static const tn_onnx_graph *subgraph(tn_builder *b, const tn_operation *op, const char *name, int input_count)
-{
-    const tn_onnx_graph *graph = tn_required_attribute(b, op, name, TN_ATTRIBUTE_GRAPH)->graph;
-    if (graph->input_count != input_count || graph->output_count != op->output_count)
-        tn_fail(b, TENON_INVALID_MODEL, "%s has %d inputs and %d outputs, but the node needs %d and %d", name,
-                graph->input_count, graph->output_count, input_count, op->output_count);
-    return graph;
-}
-
 static void set_outputs(const tn_operation *op, const tn_value *results)
 {
     for (int i = 0; i < op->output_count; i++)
@@ -51,7 +42,8 @@ static void build_branch(tn_builder *b, void *closure, bool then, tn_value *resu
 static void lower_if(tn_builder *b, const tn_operation *op)
 {
     tn_value condition = tn_checked_scalar(b, tn_typed_input(b, op, 0, TN_ON_BOOLS), "the condition");
-    branches choice = {op, subgraph(b, op, "then_branch", 0), subgraph(b, op, "else_branch", 0)};
+    branches choice = {op, tn_attribute_graph(b, op, "then_branch", 0),
+                       tn_attribute_graph(b, op, "else_branch", 0)};
     tn_value *results = TN_NEW(b->arena, tn_value, op->output_count);
     tn_if(b, condition, build_branch, &choice, op->output_count, results);
     set_outputs(op, results);
@@ -107,10 +99,8 @@ static void lower_loop(tn_builder *b, const tn_operation *op)
     for (int i = 0; i < loop.carried_count; i++)
         initial[i] = tn_input(b, op, 2 + i);
     tn_size most_trips = tn_size_constant(b->sizes, TN_SIZE_LIMIT);
-    if (tn_optional_input(op, 0)) {
-        tn_value given = tn_checked_scalar(b, tn_typed_input(b, op, 0, TN_ON_INTEGERS), "the trip count");
-        most_trips = tn_size_max(b->sizes, tn_as_size(b, given, "the trip count"), b->sizes->zero);
-    }
+    if (tn_optional_input(op, 0))
+        most_trips = tn_size_max(b->sizes, tn_size_input(b, op, 0, "the trip count"), b->sizes->zero);
     tn_value condition =
         tn_optional_input(op, 1) ? checked_condition(b, op->inputs[1]) : tn_integer(b, TN_BOOL, 1);
     tn_value *results = TN_NEW(b->arena, tn_value, result_count);
@@ -138,7 +128,7 @@ static scan read_scan(tn_builder *b, const tn_operation *op, int first_operand)
         tn_input(b, op, i);
     int64_t scanned = tn_checked_range(b, tn_required_int(b, op, "num_scan_inputs"),
                                        tn_max(count - op->output_count, 1), count, "num_scan_inputs");
-    return (scan){op, subgraph(b, op, "body", count), count, count - (int)scanned,
+    return (scan){op, tn_attribute_graph(b, op, "body", count), count, count - (int)scanned,
                   op->inputs + first_operand};
 }
 

@@ -48,7 +48,7 @@ static void lower_normalizer(tn_builder *b, const tn_operation *op)
 static void lower_binarizer(tn_builder *b, const tn_operation *op)
 {
     tn_value x = tn_typed_input(b, op, 0, TN_ON_NUMBERS);
-    tn_value real = tn_is_float(x->dtype) ? tn_widen(b, x) : tn_cast(b, x, TN_F64);
+    tn_value real = tn_as_real(b, x);
     tn_value threshold = tn_real(b, real->dtype, tn_attribute_float(b, op, "threshold", 0));
     tn_set_output(op, 0, tn_cast(b, tn_binary(b, TN_LESS, threshold, real), x->dtype));
 }
@@ -78,7 +78,7 @@ static void lower_array_feature_extractor(tn_builder *b, const tn_operation *op)
 {
     tn_value x = tn_checked_rank(b, tn_input(b, op, 0), 1, TN_MAX_RANK, "the input");
     tn_value places = tn_typed_input(b, op, 1, TN_ON_INTEGERS);
-    places = tn_reshape(b, places, &(tn_shape){1, {tn_element_size_count(b->sizes, places)}});
+    places = tn_flatten(b, places);
     if (x->rank == 1)
         x = tn_unsqueeze(b, x, TN_AXIS(0));
     int follows[TN_MAX_RANK];
@@ -99,9 +99,7 @@ static tn_value fit_to_width(tn_builder *b, tn_value x, tn_size width)
     tn_size kept = tn_size_min(sizes, features, width);
     x = tn_reshape(b, tn_cast(b, x, TN_F32), &(tn_shape){2, {x->dims[0], features}});
     x = tn_slice(b, x, 1, sizes->zero, 1, kept);
-    tn_size before[] = {sizes->zero, sizes->zero},
-            after[] = {sizes->zero, tn_size_subtract(sizes, width, kept)};
-    return tn_pad(b, x, before, after, tn_real(b, TN_F32, 0));
+    return tn_pad_axis(b, x, 1, sizes->zero, tn_size_subtract(sizes, width, kept));
 }
 
 static void lower_feature_vectorizer(tn_builder *b, const tn_operation *op)

@@ -35,11 +35,10 @@ static void set_rounded(tn_builder *b, const tn_operation *op, int index, tn_val
     tn_set_output(op, index, tn_cast(b, y, tn_input(b, op, like)->dtype));
 }
 
-/* Applies an operand that must broadcast to x, and not the other way. */
+/* With the operand in x's type. */
 static tn_value apply(tn_builder *b, tn_function function, tn_value x, tn_value operand)
 {
-    tn_shape shape = tn_shape_of(x);
-    return tn_binary(b, function, x, tn_broadcast_to(b, tn_cast(b, operand, x->dtype), &shape));
+    return tn_apply_to(b, function, x, tn_cast(b, operand, x->dtype));
 }
 
 /* ---- Norms ---- */
@@ -80,10 +79,7 @@ static void set_statistics(tn_builder *b, const tn_operation *op, tn_value x, no
 /* Unlike the standard's, these give the type of their scale. */
 static void lower_layer_normalization(tn_builder *b, const tn_operation *op)
 {
-    tn_dtype stash = tn_checked_dtype(b, tn_attribute_int(b, op, "stash_type", TN_F32));
-    if (!tn_is_float(stash))
-        tn_fail(b, TENON_INVALID_MODEL, "stash_type is %s, but must be a float type",
-                tenon_dtype_name(stash));
+    tn_dtype stash = tn_stash_type(b, op);
     tn_value x = wide_input(b, op, 0);
     x = stash == TN_F64 ? tn_cast(b, x, stash) : x;
     norm n = {tn_axes_between(tn_attribute_axis(b, op, -1, x->rank), x->rank),
@@ -152,8 +148,7 @@ static void lower_group_norm(tn_builder *b, const tn_operation *op)
         x = tn_add_bias(b, op, BIAS, apply(b, TN_ADD, x, skip));
         set_rounded(b, op, 1, tn_move_axis(b, x, 3, channel), INPUT);
     }
-    tn_size groups = tn_size_constant(
-        b->sizes, tn_checked_range(b, tn_required_int(b, op, "groups"), 1, INT32_MAX, "groups"));
+    tn_size groups = tn_attribute_count(b, op, "groups");
     tn_size members = tn_exact_share(b, x->dims[3], groups, "the channels must be a multiple of groups");
     norm n = {TN_AXIS(1) | TN_AXIS(2) | TN_AXIS(4), tn_attribute_float(b, op, "epsilon", 1e-5f), true};
     tn_value y = tn_merge_axes(b, normalized(b, tn_split_axis(b, x, 3, groups, members), n), 3);

@@ -35,10 +35,7 @@ static tn_value keys_in_range(tn_builder *b, tn_value bounds, tn_value scores)
     if (tn_size_equal(sizes, length, batch))
         return shown;
     /* If the batch's size comes from data, only the run can tell whether there are starts. */
-    tn_size none[4] = {sizes->zero, sizes->zero, sizes->zero, sizes->zero};
-    tn_size after[4] = {batch, sizes->zero, sizes->zero, sizes->zero};
-    tn_value starts =
-        tn_slice(b, tn_pad(b, bounds, none, after, tn_integer(b, TN_I64, 0)), 0, batch, 1, batch);
+    tn_value starts = tn_slice(b, tn_pad_axis(b, bounds, 0, sizes->zero, batch), 0, batch, 1, batch);
     return tn_binary(b, TN_AND, shown, tn_binary(b, TN_LESS_EQUAL, starts, keys));
 }
 
@@ -117,7 +114,7 @@ static void split_projection(tn_builder *b, const tn_operation *op, tn_value pro
     }
     tn_require_equal(b, projected->dims[2], total,
                      "the weights must have the columns of Q, K and V together");
-    tn_size start = sizes->zero, heads = tn_head_count(b, op, "num_heads");
+    tn_size start = sizes->zero, heads = tn_attribute_count(b, op, "num_heads");
     tn_value *parts[] = {&a->q, &a->k, &a->v};
     for (int i = 0; i < 3; i++) {
         *parts[i] = tn_split_heads(b, tn_slice(b, projected, 2, start, 1, widths[i]), heads);
@@ -193,7 +190,7 @@ static tn_value heads_operand(tn_builder *b, const tn_operation *op, int which)
 {
     int last = tn_optional_input(op, VALUE) ? VALUE : tn_optional_input(op, KEY) ? KEY : QUERY;
     tn_value x = tn_typed_input(b, op, (int)tn_min(which, last), TN_ON_FLOATS);
-    tn_size heads = tn_head_count(b, op, "num_heads");
+    tn_size heads = tn_attribute_count(b, op, "num_heads");
     if (which >= last && last != VALUE) {
         x = tn_require_dim(b, tn_checked_rank(b, x, 5, 5, "a packed input"), 3,
                            tn_size_constant(b->sizes, 3 - last),
@@ -259,7 +256,7 @@ static void lower_rotary_embedding(tn_builder *b, const tn_operation *op)
              x = input;
     if (x->rank == 3 &&
         (tn_attribute_int(b, op, "num_heads", 0) || tn_attribute_int(b, op, "rotary_embedding_dim", 0))) {
-        x = tn_split_heads(b, x, tn_head_count(b, op, "num_heads"));
+        x = tn_split_heads(b, x, tn_attribute_count(b, op, "num_heads"));
     } else if (x->rank == 3) {
         tn_size pairs = tn_checked_rank(b, tn_input(b, op, COSINES), 2, 2, "cos_cache")->dims[1];
         x = tn_split_heads(

@@ -47,8 +47,8 @@ static void refuse_options(tn_builder *b, const tn_operation *op)
 static void read_operands(tn_builder *b, const tn_operation *op, tn_value *operands)
 {
     tn_sizes *sizes = b->sizes;
-    tn_size shared = tn_head_count(b, op, "kv_num_heads");
-    tn_size heads[] = {tn_head_count(b, op, "num_heads"), shared, shared}, start = sizes->zero;
+    tn_size shared = tn_attribute_count(b, op, "kv_num_heads");
+    tn_size heads[] = {tn_attribute_count(b, op, "num_heads"), shared, shared}, start = sizes->zero;
     tn_size all_heads = tn_size_add(sizes, heads[QUERY], tn_size_times(sizes, shared, 2));
     bool is_packed = !tn_has_both(b, op, KEY, "key and value");
     for (int i = QUERY; i <= VALUE; i++) {
@@ -70,9 +70,7 @@ static placement read_placement(tn_builder *b, const tn_operation *op, tn_value 
     tn_size count = q->dims[TN_POSITION], held = sizes->zero;
     if (tn_has_both(b, op, PAST_KEY, "past_key and past_value"))
         held = tn_checked_rank(b, tn_input(b, op, PAST_KEY), 4, 4, "past_key")->dims[TN_POSITION];
-    const char *name = "total_sequence_length";
-    tn_size total =
-        tn_as_size(b, tn_checked_scalar(b, tn_typed_input(b, op, TOTAL_LENGTH, TN_ON_INTEGERS), name), name);
+    tn_size total = tn_size_input(b, op, TOTAL_LENGTH, "total_sequence_length");
     tn_size longest_past = tn_checked_length(b, tn_size_subtract(sizes, total, count),
                                              "total_sequence_length must count the new tokens too");
     placement p = {.total = tn_size_add(sizes, longest_past, count)};
@@ -124,10 +122,7 @@ static void rotate(tn_builder *b, const tn_operation *op, const placement *p, tn
 /* `x` with `count` more places on an axis, which hold zeros. */
 static tn_value extended(tn_builder *b, tn_value x, int axis, tn_size count)
 {
-    tn_size none[4] = {b->sizes->zero, b->sizes->zero, b->sizes->zero, b->sizes->zero}, after[4];
-    memcpy(after, none, sizeof after);
-    after[axis] = count;
-    return tn_pad(b, x, none, after, tn_real(b, x->dtype, 0));
+    return tn_pad_axis(b, x, axis, b->sizes->zero, count);
 }
 
 static tn_value extended_to(tn_builder *b, tn_value x, tn_size length)

@@ -154,11 +154,6 @@ static void lower_reverse_sequence(tn_builder *b, const tn_operation *op)
     tn_set_output(op, 0, tn_take_along_axis(b, x, tn_broadcast_to(b, sources, &shape), time, false));
 }
 
-static tn_value flattened(tn_builder *b, tn_value x)
-{
-    return tn_reshape(b, x, &(tn_shape){1, {tn_element_size_count(b->sizes, x)}});
-}
-
 /* The places of a bool vector's true elements. Every place is scattered, the others from the far end, since
  * updates that shared a spare row would have to wait for each other. */
 static tn_value true_places(tn_builder *b, tn_value mask)
@@ -179,7 +174,7 @@ static void lower_non_zero(tn_builder *b, const tn_operation *op)
 {
     tn_value x = tn_input(b, op, 0), rows[TN_MAX_RANK];
     tn_value mask = tn_cast(b, x, TN_BOOL);
-    tn_value rest = tn_unsqueeze(b, true_places(b, flattened(b, mask)), TN_AXIS(0));
+    tn_value rest = tn_unsqueeze(b, true_places(b, tn_flatten(b, mask)), TN_AXIS(0));
     for (int axis = x->rank - 1; axis > 0; axis--) {
         tn_value size = tn_size_scalar(b, x->dims[axis]);
         rows[axis] = tn_binary(b, TN_REM, rest, size);
@@ -195,7 +190,7 @@ static void lower_compress(tn_builder *b, const tn_operation *op)
     tn_value x = tn_input(b, op, 0);
     tn_value condition = tn_checked_rank(b, tn_typed_input(b, op, 1, TN_ON_BOOLS), 1, 1, "the condition");
     if (!tn_attribute(b, op, "axis", TN_ATTRIBUTE_INT))
-        x = flattened(b, x);
+        x = tn_flatten(b, x);
     int axis = tn_attribute_axis(b, op, 0, x->rank);
     tn_size length = tn_size_min(b->sizes, condition->dims[0], x->dims[axis]);
     tn_value kept = true_places(b, tn_slice(b, condition, 0, b->sizes->zero, 1, length));

@@ -1,5 +1,5 @@
 /* Normalizations. Statistics are always computed in at least float32, whatever `stash_type` says. */
-#include "onnx/ops/positions.h"
+#include "onnx/ops/ops.h"
 
 static double epsilon_of(tn_builder *b, const tn_operation *op)
 {
@@ -12,27 +12,11 @@ static tn_axes trailing_axes(tn_builder *b, const tn_operation *op, tn_value x)
     return tn_axes_between(tn_attribute_axis(b, op, -1, x->rank), x->rank);
 }
 
-static tn_dtype stash_type(tn_builder *b, const tn_operation *op)
-{
-    tn_dtype dtype = tn_checked_dtype(b, tn_attribute_int(b, op, "stash_type", TN_F32));
-    if (!tn_is_float(dtype))
-        tn_fail(b, TENON_INVALID_MODEL, "stash_type is %s, but must be a float type",
-                tenon_dtype_name(dtype));
-    return dtype;
-}
-
 /* `x` divided by its spread over `axes`, in its own type. */
 static tn_value normalized(tn_builder *b, const tn_operation *op, tn_value x, tn_axes axes, bool centered)
 {
-    tn_value stashed = stash_type(b, op) == TN_F64 ? tn_cast(b, x, TN_F64) : x;
+    tn_value stashed = tn_stash_type(b, op) == TN_F64 ? tn_cast(b, x, TN_F64) : x;
     return tn_cast(b, tn_normalize(b, stashed, axes, epsilon_of(b, op), centered), x->dtype);
-}
-
-/* Applies an operand that must broadcast to x, and not the other way. */
-static tn_value apply(tn_builder *b, tn_function function, tn_value x, tn_value operand)
-{
-    tn_shape shape = tn_shape_of(x);
-    return tn_binary(b, function, x, tn_broadcast_to(b, operand, &shape));
 }
 
 static tn_value variance_about(tn_builder *b, tn_value x, tn_value mean, tn_axes axes)
@@ -50,11 +34,11 @@ static void lower_layer_normalization(tn_builder *b, const tn_operation *op)
 {
     tn_value x = tn_typed_input(b, op, 0, TN_ON_FLOATS), bias = tn_optional_input(op, 2);
     tn_axes axes = trailing_axes(b, op, x);
-    tn_value y = apply(b, TN_MUL, normalized(b, op, x, axes, true), tn_input(b, op, 1));
-    tn_set_output(op, 0, bias ? apply(b, TN_ADD, y, bias) : y);
+    tn_value y = tn_apply_to(b, TN_MUL, normalized(b, op, x, axes, true), tn_input(b, op, 1));
+    tn_set_output(op, 0, bias ? tn_apply_to(b, TN_ADD, y, bias) : y);
 
     if (tn_wants_output(op, 1) || tn_wants_output(op, 2)) {
-        tn_dtype stash = stash_type(b, op);
+        tn_dtype stash = tn_stash_type(b, op);
         tn_value wide = stash == TN_F64 ? tn_cast(b, x, TN_F64) : tn_widen(b, x),
                  mean = tn_mean(b, wide, axes);
         tn_value spread = standard_deviation(b, op, variance_about(b, wide, mean, axes));
@@ -68,7 +52,7 @@ static void lower_rms_normalization(tn_builder *b, const tn_operation *op)
 {
     tn_value x = tn_typed_input(b, op, 0, TN_ON_FLOATS), scale = tn_typed_input(b, op, 1, TN_ON_FLOATS);
     tn_value unit = normalized(b, op, x, trailing_axes(b, op, x), false);
-    tn_set_output(op, 0, apply(b, TN_MUL, tn_cast(b, unit, scale->dtype), scale));
+    tn_set_output(op, 0, tn_apply_to(b, TN_MUL, tn_cast(b, unit, scale->dtype), scale));
 }
 
 /* Input `index`, which has a value for each channel of `x`, in x's type and lined up with it. */
@@ -107,8 +91,7 @@ static void lower_instance_normalization(tn_builder *b, const tn_operation *op)
 static void lower_group_normalization(tn_builder *b, const tn_operation *op)
 {
     tn_value x = channels_first_input(b, op);
-    int64_t count = tn_checked_range(b, tn_required_int(b, op, "num_groups"), 1, INT32_MAX, "num_groups");
-    tn_size groups = tn_size_constant(b->sizes, count);
+    tn_size groups = tn_attribute_count(b, op, "num_groups");
     tn_size members = tn_exact_share(b, x->dims[1], groups, "the channels must be a multiple of num_groups");
     tn_value grouped = tn_split_axis(b, tn_widen(b, x), 1, groups, members);
     tn_value unit = normalized(b, op, grouped, tn_axes_between(2, grouped->rank), true);

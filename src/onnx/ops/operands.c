@@ -46,6 +46,11 @@ tn_value tn_checked_shape(tn_builder *b, tn_value x, tn_shape shape, const char 
     return tn_require_shape(b, x, &shape, demand);
 }
 
+tn_size tn_size_input(tn_builder *b, const tn_operation *op, int index, const char *what)
+{
+    return tn_as_size(b, tn_checked_scalar(b, tn_typed_input(b, op, index, TN_ON_INTEGERS), what), what);
+}
+
 /* ---- Attributes ---- */
 
 int64_t tn_required_int(tn_builder *b, const tn_operation *op, const char *name)
@@ -77,6 +82,30 @@ int tn_attribute_choice(tn_builder *b, const tn_operation *op, const char *name,
     for (int i = 0; choices[i]; i++)
         tn_print(&listed, "%s\"%s\"", i == 0 ? "" : choices[i + 1] ? ", " : " or ", choices[i]);
     tn_fail(b, TENON_INVALID_MODEL, "%s is \"%s\", but must be %s", name, given, tn_text_string(&listed));
+}
+
+tn_size tn_attribute_count(tn_builder *b, const tn_operation *op, const char *name)
+{
+    return tn_size_constant(b->sizes, tn_checked_range(b, tn_required_int(b, op, name), 1, INT32_MAX, name));
+}
+
+tn_dtype tn_stash_type(tn_builder *b, const tn_operation *op)
+{
+    tn_dtype dtype = tn_checked_dtype(b, tn_attribute_int(b, op, "stash_type", TN_F32));
+    if (!tn_is_float(dtype))
+        tn_fail(b, TENON_INVALID_MODEL, "stash_type is %s, but must be a float type",
+                tenon_dtype_name(dtype));
+    return dtype;
+}
+
+const tn_onnx_graph *tn_attribute_graph(tn_builder *b, const tn_operation *op, const char *name,
+                                        int input_count)
+{
+    const tn_onnx_graph *graph = tn_required_attribute(b, op, name, TN_ATTRIBUTE_GRAPH)->graph;
+    if (graph->input_count != input_count || graph->output_count != op->output_count)
+        tn_fail(b, TENON_INVALID_MODEL, "%s has %d inputs and %d outputs, but the node needs %d and %d", name,
+                graph->input_count, graph->output_count, input_count, op->output_count);
+    return graph;
 }
 
 /* ---- Lists ---- */
@@ -187,8 +216,7 @@ int64_t tn_known_size(tn_builder *b, tn_size size, const char *what)
 void tn_require_elements_up_to(tn_builder *b, tn_value x, tn_size most, const char *demand)
 {
     int count;
-    tn_value flat =
-        tn_reshape(b, tn_cast(b, x, TN_I64), &(tn_shape){1, {tn_element_size_count(b->sizes, x)}});
+    tn_value flat = tn_flatten(b, tn_cast(b, x, TN_I64));
     tn_value extremes[2];
     extremes[0] = tn_reduce(b, TN_MIN, flat, TN_AXIS(0));
     extremes[1] = tn_reduce(b, TN_MAX, flat, TN_AXIS(0));

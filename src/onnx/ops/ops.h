@@ -43,6 +43,9 @@ tn_value tn_checked_scalar(tn_builder *b, tn_value x, const char *what);
 /* `x`, which must have exactly this shape. `demand` says so in words. */
 tn_value tn_checked_shape(tn_builder *b, tn_value x, tn_shape shape, const char *demand);
 
+/* An input of one integer, as a size. */
+tn_size tn_size_input(tn_builder *b, const tn_operation *op, int index, const char *what);
+
 /* ---- Attributes ---- */
 
 int64_t tn_required_int(tn_builder *b, const tn_operation *op, const char *name);
@@ -55,6 +58,16 @@ int tn_attribute_axis(tn_builder *b, const tn_operation *op, int64_t otherwise, 
 
 /* The place of a string attribute among `choices`, which end in NULL. The first is the default. */
 int tn_attribute_choice(tn_builder *b, const tn_operation *op, const char *name, const char *const *choices);
+
+/* A required attribute from 1 to INT32_MAX. */
+tn_size tn_attribute_count(tn_builder *b, const tn_operation *op, const char *name);
+
+/* The float type of a norm's statistics. */
+tn_dtype tn_stash_type(tn_builder *b, const tn_operation *op);
+
+/* A required graph with this many inputs, and an output for each of the node's. */
+const tn_onnx_graph *tn_attribute_graph(tn_builder *b, const tn_operation *op, const char *name,
+                                        int input_count);
 
 /* ---- Lists, which older opsets give as attributes and newer ones as inputs ---- */
 
@@ -115,12 +128,25 @@ void tn_require_elements_up_to(tn_builder *b, tn_value x, tn_size most, const ch
 
 tn_value tn_reciprocal(tn_builder *b, tn_value x);
 
+/* `x` in a type that can take roots and logarithms. */
+tn_value tn_as_real(tn_builder *b, tn_value x);
+
+/* Applies an operand that must broadcast to x, and not the other way. */
+tn_value tn_apply_to(tn_builder *b, tn_function function, tn_value x, tn_value operand);
+
 /* A min or a max with a constant; and min(max(x, low), high). An x that is at a bound gets no gradient. */
 tn_value tn_bound(tn_builder *b, tn_function extreme, tn_value x, double bound);
 tn_value tn_clamp(tn_builder *b, tn_value x, double low, double high);
 
 /* The p-norm over `axes`, for a float x. */
 tn_value tn_norm(tn_builder *b, tn_value x, tn_axes axes, int64_t p);
+
+/* All the elements, as a vector. */
+tn_value tn_flatten(tn_builder *b, tn_value x);
+
+/* Adds zeros, or copies of a scalar, around one axis. The amounts must not be negative. */
+tn_value tn_pad_axis(tn_builder *b, tn_value x, int axis, tn_size before, tn_size after);
+tn_value tn_pad_axis_with(tn_builder *b, tn_value x, int axis, tn_size before, tn_size after, tn_value fill);
 
 tn_value tn_reverse(tn_builder *b, tn_value x, int axis);
 

@@ -27,16 +27,6 @@ tn_value tn_nearest_inside(tn_builder *b, tn_value index, tn_size length)
     return tn_binary_scalar(b, TN_MAX, index, 0);
 }
 
-tn_value tn_pad_axis(tn_builder *b, tn_value x, int axis, tn_size before, tn_size after)
-{
-    tn_size befores[TN_MAX_RANK], afters[TN_MAX_RANK];
-    for (int i = 0; i < TN_MAX_RANK; i++) {
-        befores[i] = i == axis ? before : b->sizes->zero;
-        afters[i] = i == axis ? after : b->sizes->zero;
-    }
-    return tn_pad(b, x, befores, afters, tn_integer(b, x->dtype, 0));
-}
-
 /* The pieces of Keys' cubic are written with their roots as factors, so whole distances give exactly 0. */
 tn_value tn_interpolation_weight(tn_builder *b, tn_interpolation mode, tn_value distance, double slope)
 {

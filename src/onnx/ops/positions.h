@@ -15,9 +15,6 @@ tn_value tn_binary_size(tn_builder *b, tn_function function, tn_value x, tn_size
 tn_value tn_is_inside(tn_builder *b, tn_value index, tn_size length);
 tn_value tn_nearest_inside(tn_builder *b, tn_value index, tn_size length);
 
-/* Adds zeros around one axis. The amounts must not be negative. */
-tn_value tn_pad_axis(tn_builder *b, tn_value x, int axis, tn_size before, tn_size after);
-
 typedef enum tn_interpolation { TN_NEAREST, TN_LINEAR, TN_CUBIC } tn_interpolation;
 
 /* How many elements on each side of a position have a weight. */

@@ -26,12 +26,6 @@ static tn_value log_sum_exp(tn_builder *b, tn_value x, tn_axes axes)
     return tn_binary(b, TN_ADD, tn_unary(b, TN_LOG, total), peak);
 }
 
-/* `x` in a type that can take roots and logarithms. */
-static tn_value as_real(tn_builder *b, tn_value x)
-{
-    return tn_is_float(x->dtype) ? tn_widen(b, x) : tn_cast(b, x, TN_F64);
-}
-
 /* The result may be of a wider type than `x`. */
 static tn_value reduce(tn_builder *b, reduction kind, tn_value x, tn_axes axes)
 {
@@ -43,9 +37,9 @@ static tn_value reduce(tn_builder *b, reduction kind, tn_value x, tn_axes axes)
     case MAXIMUM: return tn_reduce(b, TN_MAX, x, axes);
     case MINIMUM: return tn_reduce(b, TN_MIN, x, axes);
     case MEAN: return tn_mean(b, x, axes);
-    case L2: return tn_norm(b, as_real(b, x), axes, 2);
-    case LOG_SUM: return tn_unary(b, TN_LOG, tn_reduce(b, TN_ADD, as_real(b, x), axes));
-    default: return log_sum_exp(b, as_real(b, x), axes);
+    case L2: return tn_norm(b, tn_as_real(b, x), axes, 2);
+    case LOG_SUM: return tn_unary(b, TN_LOG, tn_reduce(b, TN_ADD, tn_as_real(b, x), axes));
+    default: return log_sum_exp(b, tn_as_real(b, x), axes);
     }
 }
 

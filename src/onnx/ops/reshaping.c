@@ -135,17 +135,11 @@ static void lower_tile(tn_builder *b, const tn_operation *op)
     tn_set_output(op, 0, x);
 }
 
-static tn_size block_size(tn_builder *b, const tn_operation *op)
-{
-    int64_t size = tn_checked_range(b, tn_required_int(b, op, "blocksize"), 1, INT32_MAX, "blocksize");
-    return tn_size_constant(b->sizes, size);
-}
-
 /* The channels hold [block row, block column, channel], or in mode CRD [channel, block row, block column]. */
 static void lower_depth_to_space(tn_builder *b, const tn_operation *op)
 {
     tn_value x = tn_checked_rank(b, tn_input(b, op, 0), 4, 4, "the input");
-    tn_size block = block_size(b, op), area = tn_size_multiply(b->sizes, block, block);
+    tn_size block = tn_attribute_count(b, op, "blocksize"), area = tn_size_multiply(b->sizes, block, block);
     tn_size channels = tn_exact_share(b, x->dims[1], area, "the channels must be a multiple of blocksize²");
     if (tn_attribute_choice(b, op, "mode", (const char *[]){"DCR", "CRD", NULL}))
         x = tn_split_axis(b, x, 1, channels, area);
@@ -158,7 +152,7 @@ static void lower_depth_to_space(tn_builder *b, const tn_operation *op)
 static void lower_space_to_depth(tn_builder *b, const tn_operation *op)
 {
     tn_value x = tn_checked_rank(b, tn_input(b, op, 0), 4, 4, "the input");
-    tn_size block = block_size(b, op);
+    tn_size block = tn_attribute_count(b, op, "blocksize");
     for (int axis = 3; axis >= 2; axis--) {
         tn_size blocks =
             tn_exact_share(b, x->dims[axis], block, "height and width must be multiples of blocksize");

@@ -181,7 +181,7 @@ static tn_value regular_positions(tn_builder *b, const tn_geometry *g, int i, tn
     tn_value taps = tn_binary_scalar(b, TN_MUL, tn_coordinates(b, &kernel, i), (double)g->dilations[i]);
     taps = tn_reshape(b, taps, &(tn_shape){2, {tn_element_size_count(b->sizes, taps), b->sizes->one}});
     tn_value starts = tn_binary_scalar(b, TN_MUL, tn_coordinates(b, &out, i), (double)g->strides[i]);
-    starts = tn_reshape(b, starts, &(tn_shape){1, {tn_element_size_count(b->sizes, starts)}});
+    starts = tn_flatten(b, starts);
     return tn_cast(b, tn_binary(b, TN_ADD, taps, tn_binary_size(b, TN_SUB, starts, g->before[i])), dtype);
 }
 

@@ -2,11 +2,6 @@
  */
 #include "onnx/ops/fourier.h"
 
-static tn_size size_input(tn_builder *b, const tn_operation *op, int index, const char *what)
-{
-    return tn_as_size(b, tn_checked_scalar(b, tn_typed_input(b, op, index, TN_ON_INTEGERS), what), what);
-}
-
 /* `size`, required to be at least 1, in a form whose range shows that. */
 static tn_size checked_positive(tn_builder *b, tn_size size, const char *demand)
 {
@@ -78,7 +73,7 @@ static void lower_dft(tn_builder *b, const tn_operation *op)
          is_one_sided = tn_attribute_int(b, op, "onesided", 0);
     bool gives_reals = is_inverse && is_one_sided;
     tn_size count = input->dims[axis];
-    tn_size length = tn_optional_input(op, 1) ? size_input(b, op, 1, "dft_length")
+    tn_size length = tn_optional_input(op, 1) ? tn_size_input(b, op, 1, "dft_length")
                      : gives_reals            ? tn_size_times(s, tn_size_plus(s, count, -1), 2)
                                               : count;
     length = checked_transform_length(b, length);
@@ -102,7 +97,7 @@ static void lower_dft(tn_builder *b, const tn_operation *op)
 
 static tn_size frame_length_of(tn_builder *b, const tn_operation *op, tn_value window)
 {
-    tn_size stated = tn_optional_input(op, 3) ? size_input(b, op, 3, "frame_length") : NULL;
+    tn_size stated = tn_optional_input(op, 3) ? tn_size_input(b, op, 3, "frame_length") : NULL;
     if (!window && !stated)
         tn_fail(b, TENON_INVALID_MODEL, "it has neither window nor frame_length; give it one of them");
     if (window && stated)
@@ -121,7 +116,8 @@ static void lower_stft(tn_builder *b, const tn_operation *op)
     if (window)
         window = tn_cast(b, tn_checked_rank(b, tn_typed_input(b, op, 2, TN_ON_FLOATS), 1, 1, "the window"),
                          x->dtype);
-    tn_size step = checked_positive(b, size_input(b, op, 1, "frame_step"), "frame_step must be at least 1");
+    tn_size step =
+        checked_positive(b, tn_size_input(b, op, 1, "frame_step"), "frame_step must be at least 1");
     tn_size length = frame_length_of(b, op, window);
     tn_size slack = tn_checked_length(b, tn_size_subtract(s, x->dims[1], length),
                                       "the signal must be as long as a frame");
@@ -155,7 +151,7 @@ static void lower_window(tn_builder *b, const tn_operation *op)
     static const double terms[][3] = {
         [HANN] = {0.5, 0.5}, [HAMMING] = {25.0 / 46, 21.0 / 46}, [BLACKMAN] = {0.42, 0.5, 0.08}};
     tn_sizes *s = b->sizes;
-    tn_size size = tn_checked_length(b, size_input(b, op, 0, "size"), "size must not be negative");
+    tn_size size = tn_checked_length(b, tn_size_input(b, op, 0, "size"), "size must not be negative");
     tn_size period = tn_size_plus(s, size, tn_attribute_int(b, op, "periodic", 1) ? 0 : -1);
     tn_value y = tn_real(b, TN_F64, terms[op->variant][0]);
     for (int harmonic = 1; harmonic <= (op->variant == BLACKMAN ? 2 : 1); harmonic++) {
@@ -184,10 +180,11 @@ static void lower_mel_weight_matrix(tn_builder *b, const tn_operation *op)
 {
     tn_sizes *s = b->sizes;
     tn_size bands =
-        tn_checked_length(b, size_input(b, op, 0, "num_mel_bins"), "num_mel_bins must not be negative");
+        tn_checked_length(b, tn_size_input(b, op, 0, "num_mel_bins"), "num_mel_bins must not be negative");
     tn_size length =
-        tn_checked_length(b, size_input(b, op, 1, "dft_length"), "dft_length must not be negative");
-    tn_size rate = checked_positive(b, size_input(b, op, 2, "sample_rate"), "sample_rate must be at least 1");
+        tn_checked_length(b, tn_size_input(b, op, 1, "dft_length"), "dft_length must not be negative");
+    tn_size rate =
+        checked_positive(b, tn_size_input(b, op, 2, "sample_rate"), "sample_rate must be at least 1");
     tn_value low = mel_input(b, op, 3, "lower_edge_hertz"), high = mel_input(b, op, 4, "upper_edge_hertz");
     tn_size edge_count = tn_size_plus(s, bands, 2);
     tn_value step = tn_binary_size(b, TN_DIV, tn_binary(b, TN_SUB, high, low), edge_count);

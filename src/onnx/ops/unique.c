@@ -76,7 +76,7 @@ void tn_lower_unique(tn_builder *b, const tn_operation *op)
     if (input->dtype != TENON_STRING)
         tn_check_plain(b, input, "the input");
     if (!tn_attribute(b, op, "axis", TN_ATTRIBUTE_INT))
-        x = tn_reshape(b, x, &(tn_shape){1, {tn_element_size_count(s, x)}});
+        x = tn_flatten(b, x);
     int axis = tn_attribute_axis(b, op, 0, x->rank);
     tn_size count = x->dims[axis],
             width = tn_size_of_axes(s, x, tn_axes_between(0, x->rank) & ~TN_AXIS(axis));

@@ -26,7 +26,7 @@ typedef struct tn_emitter {
     tn_loops loops;
 
     /* The attempt in progress. */
-    tn_value last_inlined;
+    tn_value last_inlined, being_inlined; /* of those that save instructions if they are stored */
     int instruction_count, access_count, visit_count;
     tn_instruction instructions[TN_MAX_INSTRUCTIONS];
     tn_position positions[TN_MAX_INSTRUCTIONS]; /* of a position, a load or a store */
@@ -51,6 +51,12 @@ static int store_instead(emitter *e, tn_value node)
                  "no kernel can compute a %s; this is a fault in Tenon", tn_primitive_name(e->root));
     e->fusion->nodes[node->id].stored = true;
     return GIVE_UP;
+}
+
+/* A chain whose every link loads before it goes deeper fills the kernel before any link is complete. */
+static int make_room(emitter *e)
+{
+    return store_instead(e, e->last_inlined ? e->last_inlined : e->being_inlined);
 }
 
 /* Follows a layout of `node`'s elements, or deals with the obstacle and returns false. */
@@ -93,7 +99,7 @@ static int add(emitter *e, tn_instruction instruction, const tn_position *positi
     e->access_count += instruction.kind == TN_DO_LOAD || instruction.kind == TN_DO_STORE;
     if (e->instruction_count + reserved >= TN_MAX_INSTRUCTIONS ||
         e->access_count + reserved > TN_MAX_ACCESSES)
-        return store_instead(e, e->last_inlined);
+        return make_room(e);
     if (position)
         e->positions[e->instruction_count] = *position;
     e->subjects[e->instruction_count] = subject;
@@ -296,13 +302,17 @@ static int emit(emitter *e, tn_value node, tn_index index, path way)
     }
     if (++way.depth > DEEPEST_INLINING)
         return store_instead(e, node);
+    tn_value outer = e->being_inlined;
+    if (node != e->root && !tn_only_moves(node))
+        e->being_inlined = node;
     int before = e->instruction_count, value = emit_inline(e, node, &index, way);
+    e->being_inlined = outer;
     if (value == GIVE_UP)
         return GIVE_UP;
     if (node != e->root && e->instruction_count > before + 1)
         e->last_inlined = node;
     if (e->visit_count == MOST_VISITS)
-        return store_instead(e, e->last_inlined);
+        return make_room(e);
     e->visits[e->visit_count++] = (visit){node, index.position, value};
     return value;
 }

@@ -145,6 +145,7 @@ static tn_value append_node(tn_builder *b, const tn_node *sketch)
     node->inputs = tn_arena_copy(b->arena, sketch->inputs, (size_t)sketch->input_count, sizeof(tn_value));
     node->region = b->region;
     node->origin = b->origin;
+    node->beneath_views = tn_beneath_views(node);
     node->in_backward = belongs_to_backward(b, sketch);
     TN_PUSH(b->arena, &b->graph->nodes, node);
     TN_PUSH(b->arena, &b->region->nodes, node);

@@ -81,9 +81,7 @@ int64_t tn_static_bytes(tn_sizes *sizes, tn_value x)
 
 tn_value tn_beneath_views(tn_value x)
 {
-    while (tn_only_moves(x))
-        x = x->inputs[0];
-    return x;
+    return tn_only_moves(x) ? x->inputs[0]->beneath_views : x;
 }
 
 bool tn_is_widened_weight(tn_value x)

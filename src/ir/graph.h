@@ -232,6 +232,7 @@ typedef struct tn_node {
     tn_attributes attributes;
     tn_region *region;
     const tn_origin *origin; /* NULL for the model's inputs */
+    tn_value beneath_views;  /* not set in a sketch; ask tn_beneath_views() */
 
     /* A node of the backward pass never stands in for an equal one of the forward pass, or the other way
      * round. That is how a value comes to be computed again instead of being kept. */

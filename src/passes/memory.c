@@ -18,6 +18,7 @@ typedef struct life {
 typedef struct slot {
     int64_t example_bytes;
     bool sized_by_data; /* such a slot may move in mid-run, so other buffers keep out of it */
+    int next_free;      /* of the same size, or -1 */
 } slot;
 
 typedef struct planner {
@@ -25,7 +26,7 @@ typedef struct planner {
     tn_step *step;
     life *lives;
     TN_LIST(slot) slots;
-    TN_LIST(int) free_slots;
+    TN_LIST(int) free_slots; /* the first of each size, so a deep model has no more to search */
 } planner;
 
 static void note_use(void *closure, int buffer, bool written)
@@ -46,16 +47,29 @@ static int last_step_inside(const tn_step *step)
     return block->count ? last_step_inside(block->items[block->count - 1]) : step->id;
 }
 
-/* What enters or leaves a loop must survive all of its trips. */
-static void extend_over_loop(planner *p, const tn_step *loop)
+/* For each step by id, the innermost loop that it is in. */
+static void find_loops_around(const tn_steps *steps, const tn_step *loop, const tn_step **around)
 {
-    int end = last_step_inside(loop);
-    for (int i = 0; i < p->plan->buffers.count; i++) {
-        life *l = &p->lives[i];
-        if (l->first <= end && l->last > loop->id && (l->first <= loop->id || l->last > end)) {
-            l->first = (int)tn_min(l->first, loop->id);
-            l->last = (int)tn_max(l->last, end);
-        }
+    for (int i = 0; i < steps->count; i++) {
+        const tn_step *step = steps->items[i];
+        around[step->id] = loop;
+        for (int side = 0; side < 2; side++)
+            find_loops_around(&step->blocks[side], step->kind == TN_STEP_LOOP ? step : loop, around);
+    }
+}
+
+/* What enters or leaves a loop must survive all of its trips. */
+static void extend_over_loops(planner *p)
+{
+    const tn_step **around = TN_NEW(p->plan->arena, const tn_step *, p->plan->all_steps.count);
+    find_loops_around(&p->plan->body, NULL, around);
+    for (life *l = p->lives; l < p->lives + p->plan->buffers.count; l++) {
+        if (l->first < 0)
+            continue;
+        while (around[l->first] && last_step_inside(around[l->first]) < l->last)
+            l->first = around[l->first]->id;
+        for (const tn_step *loop = around[l->last]; loop && loop->id >= l->first; loop = around[loop->id])
+            l->last = last_step_inside(loop);
     }
 }
 
@@ -83,9 +97,25 @@ static int take_slot(planner *p, const tn_buffer *buffer, const life *l)
         return p->slots.count - 1;
     }
     int taken = p->free_slots.items[best];
-    p->free_slots.items[best] = p->free_slots.items[--p->free_slots.count];
+    int next = p->slots.items[taken].next_free;
+    p->free_slots.items[best] = next >= 0 ? next : p->free_slots.items[--p->free_slots.count];
     p->slots.items[taken].example_bytes = tn_max(p->slots.items[taken].example_bytes, bytes);
     return taken;
+}
+
+static void free_slot(planner *p, int index)
+{
+    slot *freed = &p->slots.items[index];
+    for (int i = 0; i < p->free_slots.count; i++) {
+        const slot *first = &p->slots.items[p->free_slots.items[i]];
+        if (first->example_bytes == freed->example_bytes && first->sized_by_data == freed->sized_by_data) {
+            freed->next_free = p->free_slots.items[i];
+            p->free_slots.items[i] = index;
+            return;
+        }
+    }
+    freed->next_free = -1;
+    TN_PUSH(p->plan->arena, &p->free_slots, index);
 }
 
 static void assign_slots(planner *p)
@@ -110,7 +140,7 @@ static void assign_slots(planner *p)
         for (int i = born[id]; i >= 0; i = p->lives[i].next_born)
             plan->buffers.items[i].index = take_slot(p, &plan->buffers.items[i], &p->lives[i]);
         for (int i = dead[id]; i >= 0; i = p->lives[i].next_dead)
-            TN_PUSH(plan->arena, &p->free_slots, plan->buffers.items[i].index);
+            free_slot(p, plan->buffers.items[i].index);
     }
     plan->slot_count = p->slots.count;
 }
@@ -124,9 +154,6 @@ void tn_plan_memory(tn_plan *plan)
         p.step = plan->all_steps.items[id];
         tn_visit_buffers(p.step, note_use, &p);
     }
-    for (int id = 0; id < plan->all_steps.count; id++) {
-        if (plan->all_steps.items[id]->kind == TN_STEP_LOOP)
-            extend_over_loop(&p, plan->all_steps.items[id]);
-    }
+    extend_over_loops(&p);
     assign_slots(&p);
 }

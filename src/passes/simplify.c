@@ -5,6 +5,9 @@
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
+/* Splitting a concat again would otherwise cost the square of its pieces. */
+#define MOST_SEARCHED_PIECES 256
+
 /* ---- Views ---- */
 
 static tn_value compose_views(tn_builder *b, tn_value outer_node)
@@ -44,7 +47,8 @@ static tn_value view_of_piece(tn_builder *b, tn_value node)
         span = tn_size_add(s, span,
                            tn_size_multiply(s, view.steps[axis], tn_size_plus(s, node->dims[axis], -1)));
     }
-    for (int i = 0; i < concat->input_count && tn_size_at_most(s, s->zero, view.starts[joined]); i++) {
+    int count = concat->input_count < MOST_SEARCHED_PIECES ? concat->input_count : MOST_SEARCHED_PIECES;
+    for (int i = 0; i < count && tn_size_at_most(s, s->zero, view.starts[joined]); i++) {
         tn_size length = concat->inputs[i]->dims[joined];
         if (tn_size_at_most(s, tn_size_add(s, view.starts[joined], span), length))
             return tn_apply_view(b, concat->inputs[i], &view);

@@ -6,6 +6,7 @@
 #   make quick      the tests that are not marked slow
 #   make extra      the tests that `make test` leaves out: published models, other libraries' exports, benchmark scripts
 #   make sanitize   the quick tests again, under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make threads    the C tests of threads and of a program under load, under ThreadSanitizer
 #   make arm        cross-build for AArch64, and run the C tests and the tiny models under QEMU
 #   make lint       clang-format, clang-tidy, ruff and mypy
 #   make bench      time Tenon beside ONNX Runtime
@@ -28,7 +29,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX := $(CURDIR)/build/bytecode
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo train test quick extra sanitize arm lint bench docs models test-build sanitize-build clean
+.PHONY: demo train test quick extra sanitize threads arm lint bench docs models test-build sanitize-build clean
 
 demo:
 	cmake -S . -B $(RELEASE)
@@ -58,6 +59,14 @@ sanitize: test-build sanitize-build models
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONPATH=$(CURDIR)/build/sanitize/python \
 	$(PYTEST) tests/python --capture=sys -m "not slow and not extra" --ignore-glob "tests/python/test_command*.py" $(ARGS)
+
+# Some of these tests start threads in a forked child, which ThreadSanitizer refuses by default.
+threads: build/venv/ready build/cmocka/ready
+	cmake -S . -B build/threads -G Ninja -DCMAKE_MAKE_PROGRAM=$(TOOLS)/ninja --log-level=WARNING -DTENON_TESTS=ON \
+	    -DCMAKE_PREFIX_PATH=$(CURDIR)/build/cmocka/usr -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-O1 \
+	    -DTENON_SANITIZE=thread $(CMAKE_OPTIONS)
+	$(TOOLS)/ninja -C build/threads -j $(JOBS) --quiet test_load test_threads
+	cd build/threads && TSAN_OPTIONS=die_after_fork=0 ctest --output-on-failure --tests-regex '^test_(load|threads)$$'
 
 # The tests of the CPU's routines try each instruction set themselves, and the rest are told which to use.
 ARM_CTEST := cd build/arm && ctest --parallel $(JOBS) --output-on-failure --no-tests=error

@@ -249,7 +249,8 @@ typedef struct tenon_program tenon_program;
  *                  changes only in runs that succeed. One that extends its input, as a KV cache does, grows
  *                  in place. Give this option once for each pair.
  *   "memory_limit" The most that one run's tensors may take, in bytes or as in "512MB" or "2GB": its
- * workspace, outputs and state, but not the weights. A run that needs more gets TENON_OUT_OF_MEMORY.
+ *                  workspace, outputs and state, but not the weights. A run that needs more gets
+ *                  TENON_OUT_OF_MEMORY.
  *   "disable"      A comma-separated list of what to turn off, to find a fault: the passes "simplify",
  *                  "recognise" and "fuse", CUDA "graphs", and "cudnn". */
 TENON_API tenon_status tenon_compile(tenon_model *model, tenon_device *device, const tenon_option *options,

@@ -21,9 +21,6 @@ tenon_status tn_check_value(const tn_onnx_value *value, bool is_input, tenon_err
 /* The deepest that subgraphs and calls may nest, taken together. */
 #define TN_MAX_CALL_DEPTH 64
 
-/* A function's nodes count once for each call, and a loop's each time that its body is built. */
-#define TN_MAX_NODES (1 << 20)
-
 typedef struct tn_import_job {
     const tenon_model *model;
     const tn_value *inputs; /* for each input of the model, a tensor; or NULL if it is not fed */

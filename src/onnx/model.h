@@ -16,6 +16,9 @@
 #define TN_OLDEST_OPSET 1
 #define TN_NEWEST_OPSET 26
 
+/* A function's nodes count once for each call, and a loop's each time that its body is built. */
+#define TN_MAX_NODES (1 << 20)
+
 typedef struct tn_onnx_graph tn_onnx_graph;
 typedef struct tn_onnx_function tn_onnx_function;
 

@@ -54,7 +54,7 @@ static void read_function(tn_reader *reader, tn_onnx_function *function, tn_wire
     tn_arena *arena = reader->arena;
     tn_wire_counts counts = tn_wire_count(message);
     tn_onnx_graph *body = &function->body;
-    tn_onnx_node *nodes = TN_NEW(arena, tn_onnx_node, counts.of[FUNCTION_NODE]);
+    tn_onnx_node *nodes = tn_new_nodes(reader, counts.of[FUNCTION_NODE]);
     tn_onnx_value *inputs = TN_NEW(arena, tn_onnx_value, counts.of[FUNCTION_INPUT]);
     tn_onnx_value *outputs = TN_NEW(arena, tn_onnx_value, counts.of[FUNCTION_OUTPUT]);
     tn_onnx_attribute *defaults = TN_NEW(arena, tn_onnx_attribute, counts.of[FUNCTION_DEFAULT]);

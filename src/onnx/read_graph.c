@@ -167,6 +167,15 @@ static void read_attributes(tn_reader *reader, tn_onnx_node *node, tn_wire messa
     reader->node_name = outer_name;
 }
 
+tn_onnx_node *tn_new_nodes(tn_reader *reader, int count)
+{
+    if (count > TN_MAX_NODES - reader->node_count)
+        tn_raise(reader->arena, TENON_UNSUPPORTED,
+                 "the model has more than %d nodes; export a loop instead of unrolling it", TN_MAX_NODES);
+    reader->node_count += count;
+    return TN_NEW(reader->arena, tn_onnx_node, count);
+}
+
 tn_onnx_node tn_read_node(tn_reader *reader, tn_wire message)
 {
     tn_onnx_node node = {.name = "", .op_type = "", .domain = ""};
@@ -238,7 +247,7 @@ tn_onnx_graph tn_read_graph(tn_reader *reader, tn_wire message)
                  "node \"%.200s\": graphs are nested more than %d deep; flatten the model's control flow",
                  reader->node_name, TN_MAX_GRAPH_DEPTH);
     tn_wire_counts counts = tn_wire_count(message);
-    tn_onnx_node *nodes = TN_NEW(arena, tn_onnx_node, counts.of[GRAPH_NODE]);
+    tn_onnx_node *nodes = tn_new_nodes(reader, counts.of[GRAPH_NODE]);
     tn_onnx_value *inputs = TN_NEW(arena, tn_onnx_value, counts.of[GRAPH_INPUT]);
     tn_onnx_value *outputs = TN_NEW(arena, tn_onnx_value, counts.of[GRAPH_OUTPUT]);
     int weight_count = counts.of[GRAPH_INITIALIZER] + counts.of[GRAPH_SPARSE_INITIALIZER];

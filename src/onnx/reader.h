@@ -25,6 +25,7 @@ typedef struct tn_reader {
     TN_LIST(struct tn_function_entry *) called;
     int64_t ir_version;
     int graph_depth;
+    int node_count;
     const char *node_name; /* of the node being read, to name a tensor that has no name */
     size_t densified_bytes;
 } tn_reader;
@@ -59,6 +60,9 @@ const void *tn_read_external_data(tn_reader *reader, const tn_onnx_tensor *tenso
 
 /* Reads a graph, with its nodes in the file's order and its names not yet checked. */
 tn_onnx_graph tn_read_graph(tn_reader *reader, tn_wire message);
+
+/* Room for a graph's nodes, unless the file then has too many. */
+tn_onnx_node *tn_new_nodes(tn_reader *reader, int count);
 
 tn_onnx_node tn_read_node(tn_reader *reader, tn_wire message);
 tn_onnx_attribute tn_read_attribute(tn_reader *reader, tn_wire message);

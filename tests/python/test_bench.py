@@ -73,6 +73,15 @@ def test_the_scaling_table_has_a_column_for_each_count():
     assert row.count(" ms (") == 3
 
 
+@pytest.mark.extra
+def test_the_tables_of_growth_have_every_row():
+    script = [sys.executable, zoo.ROOT / "bench" / "growth.py"]
+    command = [*script, "--turns=1", "--layers", "2", "4", "--tokens", "500", "1000"]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    kinds = [line.split()[1] for line in lines if line.startswith("| ")]
+    assert kinds == ["Work", *["nodes", "compiling", "compiling"] * 2, "Work", *["memory"] * 4]
+
+
 def test_names_a_missing_model(tmp_path):
     command = [*SCRIPT, "bert", f"--models={tmp_path}"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)

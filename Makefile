@@ -9,7 +9,7 @@
 #   make threads    the C tests of threads and of a program under load, under ThreadSanitizer
 #   make arm        cross-build for AArch64, and run the C tests and the tiny models under QEMU
 #   make lint       clang-format, clang-tidy, ruff and mypy
-#   make bench      time Tenon beside ONNX Runtime
+#   make bench      time Tenon beside ONNX Runtime, OpenVINO and llama.cpp
 #   make docs       write docs/operator-list.md from the lowering table
 #
 # ARGS goes to pytest or the benchmark, as in: make quick ARGS="--device cuda -k llama"
@@ -89,7 +89,9 @@ lint: test-build
 	@echo clang-format && clang-format --dry-run --Werror $(C_FILES)
 	@echo clang-tidy && echo $(filter %.c,$(C_FILES)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/test
 
+# A peer that cannot be installed is reported as missing.
 bench: test-build
+	-$(TOOLS)/uv pip install --quiet --system-certs --python $(TOOLS)/python --group bench
 	$(TOOLS)/python bench/compare.py $(ARGS)
 
 docs: test-build

@@ -15,7 +15,9 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import tenon
-from bench.compare import WORKLOADS, make_feed, positive, proc_field
+from bench.compare import positive
+from bench.cpu.machine import proc_field
+from bench.cpu.workloads import WORKLOADS, make_feed
 from tests import zoo
 from tests.zoo.data_sets import assert_close
 

@@ -222,10 +222,12 @@ tn_value tn_fold(tn_builder *b, tn_value sketch)
         return tn_add_node(b, &same_data);
     }
 
-    /* Larger views and iotas cost a kernel less than the constants that they would become. */
+    /* Larger views and iotas cost a kernel less than the constants that they would become. So does a widened
+     * weight, and a library takes a 16-bit product's bias only in that type. */
     bool constants = true, integers = !tn_is_float(sketch->dtype);
-    int64_t limit =
-        sketch->primitive == TN_VIEW || sketch->primitive == TN_IOTA ? TN_SMALL_COUNT : b->fold_limit;
+    bool is_cheap =
+        sketch->primitive == TN_VIEW || sketch->primitive == TN_IOTA || tn_is_widened_weight(sketch);
+    int64_t limit = is_cheap ? TN_SMALL_COUNT : b->fold_limit;
     for (int i = 0; i < sketch->input_count; i++) {
         tn_value input = sketch->inputs[i];
         if ((input->primitive != TN_CONSTANT && input->primitive != TN_SIZES) ||

@@ -130,6 +130,15 @@ def test_a_norm_a_product_and_an_activation_are_one_kernel(device, norm, dtype, 
     assert_gpu_steps(session, feed, "matmul + prologue + epilogue")
 
 
+def test_a_16_bit_bias_joins_a_product_of_many_rows(device):
+    x, weight, bias = (whole(*shape, dtype=F16) for shape in [(5, 16), (16, 72), (72,)])
+    nodes = [make_node("Gemm", ["x", "weight", "bias"], ["y"])]
+    model = build(nodes, [value("x", F16, ["rows", 16])], ["y"], {"weight": weight, "bias": bias})
+    session = open_model(model, device)
+    np.testing.assert_array_equal(session.run(None, {"x": x})[0], wide(x) @ weight + bias)
+    assert_gpu_steps(session, {"x": x}, "matmul + epilogue")
+
+
 def test_a_vector_that_is_also_an_output_is_stored(device):
     model, feed, *wanted = normed_layer("LayerNormalization", F32, 24, 8, ("y", "normed"))
     session = open_model(model, device)

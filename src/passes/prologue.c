@@ -62,13 +62,18 @@ static bool is_whole_temporary(const tn_fusion *f, const tn_operand *operand)
            tn_size_product(f->sizes, operand->dims, operand->rank) == buffer->count;
 }
 
+static bool is_product(tn_value node)
+{
+    return node->primitive == TN_MATMUL || node->primitive == TN_BLOCK_MATMUL;
+}
+
 static void attach_in_block(tn_fusion *f, tn_steps *steps, const buffer_use *uses)
 {
     for (int i = 0; i < steps->count; i++) {
         tn_step *step = steps->items[i];
         attach_in_block(f, &step->blocks[0], uses);
         attach_in_block(f, &step->blocks[1], uses);
-        if (step->kind != TN_STEP_HEAVY || step->node->primitive != TN_MATMUL ||
+        if (step->kind != TN_STEP_HEAVY || !is_product(step->node) ||
             !is_whole_temporary(f, &step->operands[0]))
             continue;
         const buffer_use *use = &uses[step->operands[0].access.buffer];

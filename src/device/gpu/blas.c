@@ -271,3 +271,27 @@ tenon_status tn_blas_multiply(tn_gpu_stream *stream, const tn_blas_problem *prob
     call.rank = rank;
     return tn_gpu_queue_call(stream, call_library, &call, sizeof call, error);
 }
+
+tenon_status tn_blas_apply_linear(tn_gpu_stream *stream, const tn_plan *plan, const tn_blas_linear *layer,
+                                  const tn_gpu_library_epilogue *epilogue, const tn_gpu_library_addresses *at,
+                                  tenon_error *error)
+{
+    const CUdeviceptr addresses[TN_BLAS_MATRIX_COUNT] = {layer->x, layer->weights, at->residual, at->result};
+    const int64_t strides[TN_BLAS_MATRIX_COUNT] = {layer->x_stride, layer->weight_stride,
+                                                   layer->result_stride, layer->result_stride};
+    tn_blas_problem problem = {.operand_dtype = layer->dtype,
+                               .result_dtype = epilogue->result_dtype,
+                               .m = layer->m,
+                               .n = layer->n,
+                               .k = layer->k,
+                               .batch = 1,
+                               .has_bias = epilogue->bias != NULL,
+                               .has_residual = epilogue->residual != NULL,
+                               .uses_tf32 = plan->allows_tf32 && layer->dtype == TN_F32};
+    for (int which = 0; which < TN_BLAS_MATRIX_COUNT; which++)
+        problem.matrices[which] = (tn_blas_matrix){
+            .transposed = which == TN_BLAS_B,
+            .leading = strides[which],
+            .alignment = tn_blas_alignment(addresses[which] | (which == TN_BLAS_D ? at->bias : 0))};
+    return tn_blas_multiply(stream, &problem, addresses, at->bias, plan->tunes, error);
+}

@@ -2,7 +2,7 @@
 #ifndef TN_DEVICE_GPU_BLAS_H
 #define TN_DEVICE_GPU_BLAS_H
 
-#include "device/gpu/gpu.h"
+#include "device/gpu/library_epilogue.h"
 
 /* The most products in one call. Some of the library's kernels put the batch on a short axis of the grid. */
 #define TN_BLAS_MAX_BATCH 32768
@@ -38,6 +38,19 @@ static inline int64_t tn_blas_alignment(CUdeviceptr bits)
 tenon_status tn_blas_multiply(tn_gpu_stream *stream, const tn_blas_problem *problem,
                               const CUdeviceptr addresses[TN_BLAS_MATRIX_COUNT], CUdeviceptr bias, bool tunes,
                               tenon_error *error);
+
+/* x[m, k] times the transpose of weights[n, k]. Strides are from row to row, in elements. */
+typedef struct tn_blas_linear {
+    tn_dtype dtype;
+    int64_t m, n, k;
+    CUdeviceptr x, weights;
+    int64_t x_stride, weight_stride, result_stride;
+} tn_blas_linear;
+
+/* Queues it with an epilogue that has no ReLU, by the plan's options. */
+tenon_status tn_blas_apply_linear(tn_gpu_stream *stream, const tn_plan *plan, const tn_blas_linear *layer,
+                                  const tn_gpu_library_epilogue *epilogue, const tn_gpu_library_addresses *at,
+                                  tenon_error *error);
 
 void tn_blas_free_cache(tn_gpu_stream *stream);
 

@@ -139,7 +139,7 @@ tn_gpu_point_function tn_gpu_print_block_function(tn_arena *arena, const tn_plan
         job.lanes /= 2;
 
     tn_gpu_printer *p = &job.printer;
-    tn_gpu_line(p, "DEVICE void fill(const parameters p, %s *vector) {", tn_gpu_type_name(job.store->dtype));
+    tn_gpu_line(p, "template <class Vector> DEVICE void fill(const parameters p, Vector vector) {");
     for (int phase = 0; phase <= job.store->phase; phase++)
         print_phase(&job, phase);
     tn_gpu_line(p, "}");

@@ -3,11 +3,12 @@
  *
  *     namespace NAME {
  *     struct parameters { ... };
- *     DEVICE void fill(const parameters p, TYPE *vector);
+ *     template <class Vector> DEVICE void fill(const parameters p, Vector vector);
  *     }
  *
- * `vector` takes the place of the kernel's one store, which must be to each of its points in order. The
- * caller puts a barrier between `fill` and reading the vector. */
+ * `vector` takes the place of the kernel's one store, which must be to each of its points in order. It is a
+ * pointer, or gives one when an index is added, and each 16 bytes of it are adjacent. The caller puts a
+ * barrier between `fill` and reading the vector. */
 #ifndef TN_DEVICE_GPU_BLOCK_FUNCTION_H
 #define TN_DEVICE_GPU_BLOCK_FUNCTION_H
 

@@ -162,21 +162,13 @@ const char *tn_gpu_convolution_library(tn_gpu *gpu, const tn_plan *plan,
     return suits_cudnn(gpu, plan, convolution) ? "cuDNN" : suits_blas(convolution) ? "cuBLASLt" : NULL;
 }
 
-/* A missing residual has the result's address, which nothing then reads. */
-static tn_cudnn_addresses find_addresses(const job *j, CUdeviceptr elsewhere)
+static tn_gpu_library_addresses locate_epilogue(const job *j, CUdeviceptr elsewhere)
 {
     const tn_gpu_library_epilogue *epilogue = &j->convolution->for_libraries;
-    tn_dtype dtype = epilogue->result_dtype;
-    tn_cudnn_addresses at = {j->input, j->filter};
-    at.result = elsewhere ? elsewhere : tn_gpu_access_address(j->frame, &epilogue->result, dtype);
-    at.residual = epilogue->residual ? tn_gpu_access_address(j->frame, epilogue->residual, dtype) : at.result;
-    at.bias = epilogue->bias ? tn_gpu_access_address(j->frame, epilogue->bias, dtype) : 0;
+    tn_gpu_library_addresses at = tn_gpu_locate_library_epilogue(epilogue, j->frame, 0);
+    if (elsewhere)
+        at = (tn_gpu_library_addresses){at.bias, epilogue->residual ? at.residual : elsewhere, elsewhere};
     return at;
-}
-
-static bool uses_tf32(const job *j)
-{
-    return j->frame->plan->allows_tf32 && j->convolution->dtype == TN_F32;
 }
 
 static tenon_status ask_cudnn(tn_gpu_stream *stream, const job *j, CUdeviceptr elsewhere, bool *out_taken,
@@ -185,7 +177,7 @@ static tenon_status ask_cudnn(tn_gpu_stream *stream, const job *j, CUdeviceptr e
     const tn_gpu_convolution *c = j->convolution;
     const tn_gpu_filter_shape *shape = &c->shape;
     tn_cudnn_problem problem = {.dtype = c->dtype,
-                                .uses_tf32 = uses_tf32(j),
+                                .uses_tf32 = j->frame->plan->allows_tf32 && c->dtype == TN_F32,
                                 .images = j->images,
                                 .groups = shape->groups,
                                 .channels = shape->channels,
@@ -198,7 +190,8 @@ static tenon_status ask_cudnn(tn_gpu_stream *stream, const job *j, CUdeviceptr e
         problem.axes[TN_CUDNN_AXES - shape->axis_count + i] =
             (tn_cudnn_axis){j->sizes.axes[i].input, j->sizes.axes[i].result, shape->taps[i],
                             shape->strides[i],      shape->dilations[i],     j->sizes.axes[i].padding};
-    tn_cudnn_addresses at = find_addresses(j, elsewhere);
+    tn_gpu_library_addresses ends = locate_epilogue(j, elsewhere);
+    tn_cudnn_addresses at = {j->input, j->filter, ends.bias, ends.residual, ends.result};
     return tn_cudnn_convolve(stream, &problem, &at, out_taken, error);
 }
 
@@ -206,23 +199,10 @@ static tenon_status multiply_pixels(tn_gpu_stream *stream, const job *j, CUdevic
                                     tenon_error *error)
 {
     const tn_gpu_convolution *c = j->convolution;
-    tn_cudnn_addresses at = find_addresses(j, elsewhere);
-    const CUdeviceptr addresses[TN_BLAS_MATRIX_COUNT] = {at.input, at.filter, at.residual, at.result};
-    tn_blas_problem problem = {.operand_dtype = c->dtype,
-                               .result_dtype = c->for_libraries.result_dtype,
-                               .m = j->sizes.pixels,
-                               .n = c->shape.filters,
-                               .k = c->shape.channels,
-                               .batch = 1,
-                               .has_bias = c->for_libraries.bias != NULL,
-                               .has_residual = c->for_libraries.residual != NULL,
-                               .uses_tf32 = uses_tf32(j)};
-    for (int which = 0; which < TN_BLAS_MATRIX_COUNT; which++)
-        problem.matrices[which] = (tn_blas_matrix){
-            .transposed = which == TN_BLAS_B,
-            .leading = which == TN_BLAS_A || which == TN_BLAS_B ? problem.k : problem.n,
-            .alignment = tn_blas_alignment(addresses[which] | (which == TN_BLAS_D ? at.bias : 0))};
-    return tn_blas_multiply(stream, &problem, addresses, at.bias, j->frame->plan->tunes, error);
+    int64_t n = c->shape.filters, k = c->shape.channels;
+    tn_blas_linear layer = {c->dtype, j->sizes.pixels, n, k, j->input, j->filter, k, k, n};
+    tn_gpu_library_addresses at = locate_epilogue(j, elsewhere);
+    return tn_blas_apply_linear(stream, j->frame->plan, &layer, &c->for_libraries, &at, error);
 }
 
 /* ---- Choosing ---- */

@@ -3,6 +3,7 @@
  *     device.c ── steps.c ─┬─ loop_*.c                       loop kernels: see loops.h
  *        │                 ├─ matmul.c ── blas.c             products: arranged, handed to cuBLASLt
  *        │                 ├─ matvec.c ── block_function.c   products of one row, and their prologues
+ *        │                 ├─ quantized_matmul.c             products by weights of a few bits
  *        │                 ├─ convolution_*.c ── cudnn.c     see convolution.h
  *        │                 ├─ attention_*.c                  fused attention: see attention.h
  *        │                 └─ scatter.c, scan.c, sort.c      see routines.h

@@ -114,6 +114,18 @@ bool tn_gpu_match_library_epilogue(const tn_plan *plan, const tn_step *heavy, co
     return match_sum(&m, sum) && m.has_product;
 }
 
+tn_gpu_library_addresses tn_gpu_locate_library_epilogue(const tn_gpu_library_epilogue *epilogue,
+                                                        const tn_frame *frame, int64_t column)
+{
+    tn_dtype dtype = epilogue->result_dtype;
+    CUdeviceptr skipped = (CUdeviceptr)column * tenon_dtype_size(dtype);
+    const tn_access *residual = epilogue->residual ? epilogue->residual : &epilogue->result;
+    return (tn_gpu_library_addresses){
+        epilogue->bias ? tn_gpu_access_address(frame, epilogue->bias, dtype) + skipped : 0,
+        tn_gpu_access_address(frame, residual, dtype) + skipped,
+        tn_gpu_access_address(frame, &epilogue->result, dtype) + skipped};
+}
+
 const char *tn_gpu_describe_library_epilogue(tn_arena *arena, const tn_gpu_library_epilogue *epilogue)
 {
     return tn_format(arena, "%s%s%s", epilogue->bias ? " + bias" : "",

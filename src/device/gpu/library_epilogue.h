@@ -2,7 +2,7 @@
 #ifndef TN_DEVICE_GPU_LIBRARY_EPILOGUE_H
 #define TN_DEVICE_GPU_LIBRARY_EPILOGUE_H
 
-#include "passes/plan.h"
+#include "device/gpu/gpu.h"
 
 typedef struct tn_gpu_library_epilogue {
     tn_dtype result_dtype;
@@ -15,6 +15,15 @@ typedef struct tn_gpu_library_epilogue {
 /* Whether `kernel`, which may be NULL, is such an epilogue for a matmul or a convolution. */
 bool tn_gpu_match_library_epilogue(const tn_plan *plan, const tn_step *heavy, const tn_kernel *kernel,
                                    tn_gpu_library_epilogue *out);
+
+/* A missing bias has the address 0. A missing residual has the result's, which nothing then reads. */
+typedef struct tn_gpu_library_addresses {
+    CUdeviceptr bias, residual, result;
+} tn_gpu_library_addresses;
+
+/* Those of a run, from one column on. */
+tn_gpu_library_addresses tn_gpu_locate_library_epilogue(const tn_gpu_library_epilogue *epilogue,
+                                                        const tn_frame *frame, int64_t column);
 
 /* As in " + bias, ReLU". */
 const char *tn_gpu_describe_library_epilogue(tn_arena *arena, const tn_gpu_library_epilogue *epilogue);

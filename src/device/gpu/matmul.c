@@ -166,16 +166,12 @@ static void find_addresses(product *p, const tn_step *step, const tn_frame *fram
 {
     const tn_gpu_matmul *matmul = step->prepared;
     const tn_operand *a = &step->operands[0], *b = &step->operands[1];
-    const tn_access *residual =
-        matmul->epilogue.residual ? matmul->epilogue.residual : &matmul->epilogue.result;
+    tn_gpu_library_addresses at = tn_gpu_locate_library_epilogue(&matmul->epilogue, frame, 0);
     p->addresses[TN_BLAS_A] = tn_gpu_access_address(frame, &a->access, a->dtype);
     p->addresses[TN_BLAS_B] = tn_gpu_access_address(frame, &b->access, b->dtype);
-    p->addresses[TN_BLAS_RESIDUAL] = tn_gpu_access_address(frame, residual, matmul->epilogue.result_dtype);
-    p->addresses[TN_BLAS_D] =
-        tn_gpu_access_address(frame, &matmul->epilogue.result, matmul->epilogue.result_dtype);
-    p->bias = matmul->epilogue.bias
-                  ? tn_gpu_access_address(frame, matmul->epilogue.bias, matmul->epilogue.result_dtype)
-                  : 0;
+    p->addresses[TN_BLAS_RESIDUAL] = at.residual;
+    p->addresses[TN_BLAS_D] = at.result;
+    p->bias = at.bias;
 }
 
 tenon_status tn_gpu_launch_matmul(tn_gpu_stream *stream, const tn_step *step, const tn_frame *frame,

@@ -5,6 +5,7 @@
 #include "device/gpu/loops.h"
 #include "device/gpu/matmul.h"
 #include "device/gpu/matvec.h"
+#include "device/gpu/quantized_matmul.h"
 #include "device/gpu/routines.h"
 
 static bool is_attention(const tn_step *step)
@@ -93,6 +94,16 @@ static void *prepare_matmul(preparation *job, const tn_step *step)
     return matmul;
 }
 
+static void *prepare_quantized_matmul(preparation *job, const tn_step *step)
+{
+    tn_gpu_quantized_matmul *matmul = tn_gpu_prepare_quantized_matmul(job->arena, job->gpu, job->plan, step);
+    need(job, &matmul->likely->kernel);
+    if (matmul->likely == &matmul->dequantize)
+        job->note = tn_format(job->arena, "cuBLASLt, product by dequantized columns%s",
+                              tn_gpu_describe_library_epilogue(job->arena, &matmul->for_library));
+    return matmul;
+}
+
 /* NULL for a step that the runtime runs. */
 static void *prepare_step(preparation *job, const tn_step *step)
 {
@@ -105,6 +116,8 @@ static void *prepare_step(preparation *job, const tn_step *step)
         return prepare_convolution(job, step);
     if (tn_gpu_is_routine(step))
         return prepare_routine(job, step);
+    if (tn_gpu_is_quantized_matmul(step))
+        return prepare_quantized_matmul(job, step);
     return tn_gpu_is_matvec(job->plan, step) ? prepare_matvec(job, step) : prepare_matmul(job, step);
 }
 
@@ -166,6 +179,8 @@ static tenon_status queue_step(tn_gpu_stream *stream, const tn_step *step, const
         return tn_gpu_launch_convolution(stream, step, frame, error);
     if (tn_gpu_is_routine(step))
         return tn_gpu_launch_routine(stream, step, frame, error);
+    if (tn_gpu_is_quantized_matmul(step))
+        return tn_gpu_launch_quantized_matmul(stream, step, frame, error);
     const tn_gpu_matmul *matmul = step->prepared;
     if (matmul->matvec)
         return tn_gpu_launch_matvec(stream, matmul->matvec, step, frame, error);

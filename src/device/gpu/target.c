@@ -3,6 +3,7 @@
 #include "device/gpu/convolution.h"
 #include "device/gpu/library_epilogue.h"
 #include "device/gpu/matvec.h"
+#include "device/gpu/quantized_matmul.h"
 
 static bool keeps(tn_sizes *sizes, tn_value heavy)
 {
@@ -10,6 +11,8 @@ static bool keeps(tn_sizes *sizes, tn_value heavy)
         return tn_gpu_keeps_attention(sizes, heavy);
     if (heavy->primitive == TN_CONVOLUTION)
         return tn_gpu_keeps_convolution(sizes, heavy);
+    if (heavy->primitive == TN_BLOCK_MATMUL)
+        return tn_gpu_keeps_quantized_matmul(sizes, heavy);
     return heavy->primitive == TN_MATMUL && tn_is_float(heavy->dtype);
 }
 
@@ -26,6 +29,8 @@ static bool reads(tn_sizes *sizes, tn_value heavy, int input, const tn_operand *
     int rows = operand->rank - 2, columns = operand->rank - 1;
     if (heavy->primitive == TN_CONVOLUTION)
         return tn_gpu_convolution_reads(sizes, input, operand);
+    if (heavy->primitive == TN_BLOCK_MATMUL)
+        return input == 0 ? has_lines(sizes, operand, columns, rows) : tn_operand_is_dense(sizes, operand);
     if (tn_is_attention(heavy))
         return tn_size_is(sizes, operand->dims[columns], 1) ||
                tn_size_is(sizes, operand->access.position.strides[columns], 1);
@@ -37,16 +42,25 @@ static bool reads(tn_sizes *sizes, tn_value heavy, int input, const tn_operand *
  * form with no stated accuracy, so neither is used. */
 static bool finishes(const tn_plan *plan, const tn_step *heavy, const tn_kernel *kernel)
 {
+    bool is_quantized = tn_gpu_is_quantized_matmul(heavy);
+    if (tn_gpu_is_convolution(heavy) || tn_gpu_is_matvec(plan, heavy) ||
+        (is_quantized && tn_gpu_always_multiplies_directly(plan, heavy)))
+        return true;
     tn_gpu_library_epilogue epilogue;
-    return tn_gpu_is_convolution(heavy) || tn_gpu_is_matvec(plan, heavy) ||
-           (heavy->node->primitive == TN_MATMUL &&
-            tn_gpu_match_library_epilogue(plan, heavy, kernel, &epilogue) && !epilogue.has_relu);
+    return (is_quantized || heavy->node->primitive == TN_MATMUL) &&
+           tn_gpu_match_library_epilogue(plan, heavy, kernel, &epilogue) && !epilogue.has_relu;
+}
+
+static bool starts(const tn_plan *plan, const tn_step *heavy, const tn_kernel *kernel)
+{
+    return (tn_gpu_is_quantized_matmul(heavy) ? tn_gpu_starts_quantized_matmul
+                                              : tn_gpu_starts_matvec)(plan, heavy, kernel);
 }
 
 const tn_target tn_gpu_target = {.keeps = keeps,
                                  .reads = reads,
                                  .finishes = finishes,
-                                 .starts = tn_gpu_starts_matvec,
+                                 .starts = starts,
                                  .convolves_channels_last = true,
                                  .keeps_pointwise_convolutions = true,
                                  .needs_dense_filters = true,

@@ -26,21 +26,8 @@ struct arguments {
 constexpr u32 COLUMNS = IS_ALONG_K ? 2 : PIECE, DEPTH = IS_ALONG_K ? PIECE : 1, LOADS = IS_ALONG_K ? 2 : 1;
 constexpr u32 PLACES = K / DEPTH, OWN_PLACES = divide_up(PLACES, TEAM);
 constexpr u32 STEPS = divide_up(OWN_PLACES, 8 / LOADS), RUN = divide_up(OWN_PLACES, STEPS);
-constexpr u32 TEAMS = THREADS / TEAM, TILE = TEAMS * COLUMNS, TILES = divide_up(N, TILE);
 
-/* Neighbouring threads read neighbouring pieces, so a team's members are SPACING apart. */
-constexpr u32 SPACING = IS_ALONG_K ? 1 : TEAMS;
-
-DEVICE u32 own_member()
-{
-    return threadIdx.x / SPACING % TEAM;
-}
-
-/* The first of the team's columns, within a tile. */
-DEVICE u32 own_column()
-{
-    return (IS_ALONG_K ? threadIdx.x / TEAM : threadIdx.x % TEAMS) * COLUMNS;
-}
+#include "matvec_teams.cuh"
 
 /* Calls visit(i, place) for those of this member's places in a step that exist. */
 template <class Visit> DEVICE void for_places(u32 step, Visit visit)
@@ -97,40 +84,6 @@ DEVICE pack<element, DEPTH> vector_at(const arguments &given, const staged_place
     return x;
 }
 
-/* Adds up the team's sums in a fixed order, and runs the epilogue on them. */
-DEVICE void finish_tile(const epilogue::parameters p, u32 tile, f32 (&sums)[COLUMNS])
-{
-    constexpr u32 SPAN = TEAM * SPACING < WARP_THREADS ? TEAM * SPACING : WARP_THREADS;
-    constexpr u32 IN_WARP = divide_up(SPAN, SPACING), PARTS = TEAM / IN_WARP;
-#pragma unroll
-    for (u32 mask = SPACING; mask < SPAN; mask *= 2)
-#pragma unroll
-        for (u32 column = 0; column < COLUMNS; column++)
-            sums[column] += exchange(sums[column], mask);
-
-    u32 column;
-    f32 sum;
-    if constexpr (IS_ALONG_K && PARTS == 1) {
-        column = own_member() < COLUMNS ? own_column() + own_member() : TILE;
-        sum = own_member() == 0 ? sums[0] : sums[1];
-    } else {
-        __shared__ f32 parts[PARTS][TILE];
-        __syncthreads();
-#pragma unroll
-        for (u32 i = 0; i < COLUMNS; i++)
-            if (own_member() % IN_WARP == 0)
-                parts[own_member() / IN_WARP][own_column() + i] = sums[i];
-        __syncthreads();
-        column = threadIdx.x;
-        sum = 0;
-#pragma unroll 4
-        for (u32 part = 0; column < TILE && part < PARTS; part++)
-            sum += parts[part][column];
-    }
-    if (column < TILE && tile * TILE + column < N)
-        epilogue::at(p, (count_t)(tile * TILE + column), sum);
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, 2) KERNEL(const arguments *block)
 {
     __shared__ staged_place staged[IS_STAGED ? PLACES : 1];
@@ -165,6 +118,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) KERNEL(const arguments 
             if (!is_last || tile + gridDim.x < TILES)
                 next.fetch(weights, is_last ? tile + gridDim.x : tile, is_last ? 0 : step + 1);
         }
-        finish_tile(given.of_epilogue, tile, sums);
+        finish_tile(given.of_epilogue, 0, tile, sums);
     }
 }

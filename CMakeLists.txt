@@ -37,7 +37,7 @@ if(TENON_SANITIZE)
 endif()
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
-list(FILTER library_sources EXCLUDE REGEX "/src/(cli|ort|device/cpu/isa)/[^/]*$")
+list(FILTER library_sources EXCLUDE REGEX "/src/(cli|ort|device/cpu/(isa|dots))/[^/]*$")
 add_library(tenon_objects OBJECT ${library_sources})
 # Only the instruction-set code below gains from -O3.
 target_compile_options(tenon_objects PRIVATE $<$<CONFIG:Release>:-O2>)

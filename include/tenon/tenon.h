@@ -252,7 +252,7 @@ typedef struct tenon_program tenon_program;
  *                  workspace, outputs and state, but not the weights. A run that needs more gets
  *                  TENON_OUT_OF_MEMORY.
  *   "disable"      A comma-separated list of what to turn off, to find a fault: the passes "simplify",
- *                  "recognise" and "fuse", CUDA "graphs", and "cudnn". */
+ *                  "recognise" and "fuse", CUDA "graphs", "cudnn", and the CPU's "winograd". */
 TENON_API tenon_status tenon_compile(tenon_model *model, tenon_device *device, const tenon_option *options,
                                      tenon_program **out_program, tenon_error *error);
 

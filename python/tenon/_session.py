@@ -117,7 +117,7 @@ class InferenceSession:
             They stay on the device. Feed such an input in the first run, and later to reset it.
             Runs of a session with state take turns.
         disable: What to turn off, to find a fault: any of the passes "simplify", "recognise" and
-            "fuse", CUDA "graphs", and "cudnn".
+            "fuse", CUDA "graphs", "cudnn", and the CPU's "winograd".
         tune: On a GPU, time the methods for each size of matmul and convolution once, and keep the
             fastest in the kernel cache.
         memory_limit: The most that one run's tensors may take, in bytes or as in "512MB" or "2GB".

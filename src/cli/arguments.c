@@ -185,7 +185,7 @@ static const struct {
     [TUNE] = {"--tune", NULL, WITH_MODEL,
               "on a GPU, time the methods for each product once, and keep the best"},
     [DISABLE] = {"--disable", "PASSES", WITH_MODEL,
-                 "turn off any of simplify,recognise,fuse,graphs,cudnn to find a fault"},
+                 "turn off any of simplify,recognise,fuse,graphs,cudnn,winograd"},
     [JSON] = {"--json", NULL, ALL, "print one JSON object"},
     [HELP] = {"--help", NULL, ALL, "show this help"},
 };

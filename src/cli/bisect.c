@@ -147,8 +147,13 @@ static bool is_cured_by(const search *s, size_t last, const char *precision, con
  */
 static const char *find_pass(const search *s, size_t last)
 {
-    static const char *const passes[] = {"cudnn",     "graphs",   "fuse",
-                                         "recognise", "simplify", "simplify,recognise,fuse,graphs,cudnn"};
+    static const char *const passes[] = {"winograd",
+                                         "cudnn",
+                                         "graphs",
+                                         "fuse",
+                                         "recognise",
+                                         "simplify",
+                                         "simplify,recognise,fuse,graphs,cudnn,winograd"};
     if (s->arguments->precision && is_cured_by(s, last, NULL, ""))
         return "precision";
     for (size_t i = 0; i < CLI_COUNT_OF(passes); i++) {

@@ -236,7 +236,7 @@ static tn_value broadcast_batch(tn_builder *b, tn_value x, tn_shape batch)
     return tn_broadcast_to(b, x, &batch);
 }
 
-static tn_value as_rows(tn_builder *b, tn_value x)
+tn_value tn_as_rows(tn_builder *b, tn_value x)
 {
     tn_shape rows = {2, {tn_size_product(b->sizes, x->dims, x->rank - 1), x->dims[x->rank - 1]}};
     return tn_reshape_unchecked(b, x, &rows);
@@ -263,7 +263,7 @@ static tn_value multiply_matrices(tn_builder *b, tn_value *operands, int count, 
     /* With one matrix on the right, as in a linear layer, the batch is only more rows. */
     if (right->rank == 2 && left->rank > 2) {
         for (int i = 0; i < count; i += 2)
-            operands[i] = as_rows(b, operands[i]);
+            operands[i] = tn_as_rows(b, operands[i]);
         return tn_reshape_unchecked(b, multiply_matrices(b, operands, count, dtype), &shape);
     }
     for (int i = 0; i < count; i++)

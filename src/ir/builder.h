@@ -168,6 +168,9 @@ tn_value tn_reshape(tn_builder *b, tn_value x, const tn_shape *shape);
 tn_value tn_split_axis(tn_builder *b, tn_value x, int axis, tn_size outer, tn_size inner);
 tn_value tn_merge_axes(tn_builder *b, tn_value x, int axis);
 
+/* As a matrix: [all axes but the last, the last]. */
+tn_value tn_as_rows(tn_builder *b, tn_value x);
+
 /* Splits each uint8 along the last axis into 8 / `bits` of them, the lowest bits first. */
 tn_value tn_unpack_bits(tn_builder *b, tn_value bytes, int bits);
 

@@ -322,6 +322,11 @@ static inline bool tn_is_convolution(tn_value x)
     return x->primitive == TN_CONVOLUTION || x->primitive == TN_BYTE_CONVOLUTION;
 }
 
+static inline bool tn_multiplies_bytes(tn_value x)
+{
+    return x->primitive == TN_BYTE_MATMUL || x->primitive == TN_BYTE_CONVOLUTION;
+}
+
 static inline bool tn_is_heavy(tn_value x)
 {
     return x->primitive >= TN_MATMUL && x->primitive <= TN_BLOCK_MATMUL;

@@ -72,7 +72,8 @@ static int find_channels(tn_sizes *sizes, tn_value x, const int *channels)
 {
     int first = x->input_count ? channels[x->inputs[0]->id] : NO_AXIS;
     switch (x->primitive) {
-    case TN_CONVOLUTION: return 1;
+    case TN_CONVOLUTION:
+    case TN_BYTE_CONVOLUTION: return 1;
     case TN_REDUCE: return first;
     case TN_VIEW: return first == NO_AXIS ? NO_AXIS : channels_of_view(x, first);
     case TN_RESHAPE: return first == NO_AXIS ? NO_AXIS : channels_of_reshape(sizes, x, first);
@@ -103,18 +104,23 @@ static bool is_pointwise(tn_sizes *sizes, tn_value convolution)
     return found;
 }
 
-static tn_value multiply_pixels(tn_builder *b, tn_value x, tn_value filter, const tn_shape *shape)
+static tn_value multiply_pixels(tn_builder *b, tn_value convolution, const tn_value *inputs,
+                                const tn_shape *shape)
 {
-    tn_size depth = x->dims[x->rank - 1], pixel_count = tn_size_product(b->sizes, x->dims, x->rank - 1);
-    tn_value pixels = tn_reshape_unchecked(b, x, &(tn_shape){2, {pixel_count, depth}});
-    filter = tn_reshape_unchecked(b, filter, &(tn_shape){2, {filter->dims[0], depth}});
-    return tn_reshape_unchecked(b, tn_matmul(b, pixels, tn_swap_axes(b, filter, 0, 1)), shape);
+    tn_value matrices[4] = {0};
+    for (int i = 0; i < convolution->input_count; i++)
+        matrices[i] = i % 2 ? tn_swap_axes(b, tn_as_rows(b, inputs[i]), 0, 1) : tn_as_rows(b, inputs[i]);
+    tn_value product =
+        tn_multiplies_bytes(convolution)
+            ? tn_byte_matmul(b, (tn_bytes){matrices[0], matrices[2]}, (tn_bytes){matrices[1], matrices[3]})
+            : tn_matmul(b, matrices[0], matrices[1]);
+    return tn_reshape_unchecked(b, product, shape);
 }
 
 static void turn_attributes(tn_node *node, int channels, int source_channels)
 {
     tn_attributes before = node->attributes, *after = &node->attributes;
-    if (node->primitive == TN_CONVOLUTION) {
+    if (tn_is_convolution(node)) {
         after->convolution.channels_last = true;
     } else if (node->primitive == TN_CONCAT) {
         after->axis = turned_axis(before.axis, channels, node->rank);
@@ -151,9 +157,8 @@ static tn_value translate(tn_builder *b, void *closure, tn_value old, const tn_v
         inputs[i] = turn(b, replacements[old->inputs[i]->id], i == 0 ? source_channels : channels);
 
     tn_shape shape = turned_shape(old, channels);
-    if (old->primitive == TN_CONVOLUTION && !job->target->keeps_pointwise_convolutions &&
-        is_pointwise(b->sizes, old))
-        return turn_back(b, multiply_pixels(b, inputs[0], inputs[1], &shape), channels);
+    if (tn_is_convolution(old) && !job->target->keeps_pointwise_convolutions && is_pointwise(b->sizes, old))
+        return turn_back(b, multiply_pixels(b, old, inputs, &shape), channels);
     if (old->primitive == TN_RESHAPE)
         return turn_back(b, tn_reshape_unchecked(b, inputs[0], &shape), channels);
     tn_node node = *old;

@@ -30,6 +30,9 @@ const tn_graph *tn_reuse_log_probabilities(const tn_graph *graph);
 /* Runs a linear layer and its loss together, a chunk of rows at a time. */
 const tn_graph *tn_chunk_losses(const tn_graph *graph, const tn_target *target, bool for_training);
 
+/* Has products of dequantized bytes multiply the bytes themselves. */
+const tn_graph *tn_multiply_dequantized_as_bytes(const tn_graph *graph);
+
 /* Makes one matmul of those that multiply one input by weights. */
 const tn_graph *tn_merge_siblings(const tn_graph *graph);
 

@@ -101,7 +101,7 @@ typedef struct tn_plan {
     int *output_ends, *input_ends;
 
     bool forgoes_graphs; /* so that a GPU launches each kernel itself */
-    bool forgoes_cudnn;
+    bool forgoes_cudnn, forgoes_winograd;
     bool allows_tf32; /* in float32 matmuls and convolutions */
     bool tunes;       /* a GPU times the methods for each heavy step, and takes the fastest */
 } tn_plan;
@@ -124,13 +124,11 @@ typedef struct tn_target {
     /* Whether a float32 matmul can read 16-bit operands, so that casts of weights need no copy. */
     bool widens_operands;
 
-    bool convolves_channels_last;
+    /* Whether a product of bytes is quicker than one of floats. */
+    bool multiplies_bytes;
 
     /* Whether a pointwise convolution is not to become a matmul, which would take fewer epilogues. */
     bool keeps_pointwise_convolutions;
-
-    /* Whether it reads filters as they are stored, so that a permuted one had better be precomputed. */
-    bool needs_dense_filters;
 
     /* Whether fewer, wider matmuls repay joining their weights. */
     bool merges_siblings;

@@ -86,8 +86,8 @@ static void consider(marking *job, tn_sizes *sizes, tn_value x, tn_value reader)
 {
     bool needs_memory = (tn_is_heavy(reader) && !tn_is_attention(reader)) ||
                         (reader->primitive == TN_GATHER && x == reader->inputs[0]);
-    bool reorders_filter = reader->primitive == TN_CONVOLUTION && job->target->needs_dense_filters &&
-                           x == reader->inputs[1] && x->primitive == TN_VIEW && !tn_keeps_order(sizes, x);
+    bool reorders_filter = tn_is_convolution(reader) && x == reader->inputs[1] && x->primitive == TN_VIEW &&
+                           !tn_keeps_order(sizes, x);
     x = reorders_filter ? x : tn_beneath_views(x);
     const tn_formula *formula = &job->formulas[x->id];
     if (!formula->node_count || x->primitive == TN_CONSTANT || x->primitive == TN_IOTA ||

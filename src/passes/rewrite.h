@@ -20,6 +20,9 @@ tn_graph *tn_translate(const tn_graph *graph, tn_translation *translate, void *c
 /* The rule of tn_simplify(), which later passes also apply to what they build. */
 tn_value tn_simplify_node(tn_builder *b, tn_value node);
 
+/* The axes longer than 1 along which `x` is known not to change. */
+tn_axes tn_repeated_axes(tn_builder *b, tn_value x);
+
 /* The attention that a matmul completes, or NULL. */
 tn_value tn_recognise_attention(tn_builder *b, tn_value matmul);
 

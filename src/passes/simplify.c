@@ -80,7 +80,7 @@ static tn_value simplify_movement(tn_builder *b, tn_value node)
 
 /* ---- Work that is the same along an axis is done once, and then broadcast ---- */
 
-static tn_axes repeated_axes(tn_builder *b, tn_value x)
+tn_axes tn_repeated_axes(tn_builder *b, tn_value x)
 {
     tn_scalar value;
     bool uniform = x->primitive == TN_CONSTANT && tn_is_uniform(b->sizes, x, &value);
@@ -97,7 +97,7 @@ static tn_axes repeated_axes(tn_builder *b, tn_value x)
 static tn_value hoist_broadcast(tn_builder *b, tn_value node, int first, tn_axes axes)
 {
     for (int i = first; i < node->input_count; i++)
-        axes &= repeated_axes(b, node->inputs[i]);
+        axes &= tn_repeated_axes(b, node->inputs[i]);
     if (!axes)
         return node;
     tn_view narrow = tn_identity_view(b, node);

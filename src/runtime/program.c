@@ -6,8 +6,8 @@
 
 static tenon_status read_disabled_passes(const char *list, unsigned *out_passes, tenon_error *error)
 {
-    static const char *const names[] = {"simplify", "recognise", "fuse", "graphs",
-                                        "cudnn"}; /* in the order of their bits */
+    static const char *const names[] = {"simplify", "recognise", "fuse",
+                                        "graphs",   "cudnn",     "winograd"}; /* in the order of their bits */
     for (size_t length; list && *list; list += length + (list[length] == ',')) {
         length = strcspn(list, ",");
         int pass = 0;
@@ -17,7 +17,7 @@ static tenon_status read_disabled_passes(const char *list, unsigned *out_passes,
         if (pass == TN_COUNT_OF(names))
             return tn_error(error, TENON_INVALID_ARGUMENT,
                             "there is no pass \"%.*s\" to disable; choose from simplify, recognise, fuse, "
-                            "graphs and cudnn",
+                            "graphs, cudnn and winograd",
                             (int)length, list);
         *out_passes |= 1u << pass;
     }

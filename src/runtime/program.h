@@ -12,7 +12,8 @@ enum {
     TN_PASS_RECOGNISE = 2,
     TN_PASS_FUSE = 4,
     TN_PASS_GRAPHS = 8,
-    TN_PASS_CUDNN = 16
+    TN_PASS_CUDNN = 16,
+    TN_PASS_WINOGRAD = 32
 };
 
 /* The gradient of some outputs, each weighted by a *seed*, with respect to some inputs, the *variables*. */

@@ -192,6 +192,7 @@ static void plan(compilation *c)
         tn_schedule(c->variant->graph, device->target, !(c->program->disabled_passes & TN_PASS_FUSE));
     plan->forgoes_graphs = c->program->disabled_passes & TN_PASS_GRAPHS;
     plan->forgoes_cudnn = c->program->disabled_passes & TN_PASS_CUDNN;
+    plan->forgoes_winograd = c->program->disabled_passes & TN_PASS_WINOGRAD;
     plan->tunes = c->program->tunes;
     plan->allows_tf32 = c->program->allows_tf32;
     tn_plan_memory(plan);
@@ -216,6 +217,8 @@ static const tn_graph *arrange(const compilation *c)
     const tenon_program *program = c->program;
     const tn_target *target = program->device->target;
     const tn_graph *graph = tn_append_in_place(c->variant->graph, c->variant->growths, program->state_count);
+    if (target->multiplies_bytes && !(program->disabled_passes & TN_PASS_RECOGNISE))
+        graph = tn_multiply_dequantized_as_bytes(graph);
     if (!(program->disabled_passes & TN_PASS_FUSE)) {
         graph = tn_chunk_losses(tn_reuse_log_probabilities(graph), target, c->request->gradients.is_made);
         graph = target->merges_siblings ? tn_merge_siblings(graph) : graph;
@@ -252,8 +255,7 @@ static const tn_graph *differentiate(compilation *c, bool simplify)
 static const tn_graph *decompose(const compilation *c, bool simplify)
 {
     const tn_target *target = c->program->device->target;
-    const tn_graph *graph = tn_decompose(c->variant->graph, target, simplify);
-    graph = target->convolves_channels_last ? tn_put_channels_last(graph, target) : graph;
+    const tn_graph *graph = tn_put_channels_last(tn_decompose(c->variant->graph, target, simplify), target);
     return simplify ? tn_precompute_weights(graph, target) : graph;
 }
 

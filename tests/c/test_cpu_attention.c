@@ -198,7 +198,7 @@ static void check_every_set(void **state, problem *p, const tn_heads *result_gra
     tn_attention *a = &p->attention;
     size_t bytes = (size_t)o.count * sizeof(float);
     float *first_result = malloc(bytes + 1);
-    for (const instruction_set *set = instruction_sets(); set->name; set++) {
+    for (const tn_instruction_set *set = base_sets(); set->name; set++) {
         tn_team team = random_team(state);
         for (int round = 0; round < 2; round++) {
             memcpy(first_result, o.actual, bytes);

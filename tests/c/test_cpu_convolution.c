@@ -25,18 +25,22 @@ static int64_t pixel_under(const tn_convolution *c, int64_t pixel, int64_t tap)
 
 static outcome convolve_plainly(const tn_convolution *c, const double *input, const double *filter)
 {
-    int64_t pixels = volume(c->out), taps = volume(c->kernel), channels = c->in_channels / c->groups;
-    outcome o = new_outcome(c->batch * c->out_channels * pixels);
-    for (int64_t i = 0; i < pixels * taps; i++) {
-        int64_t pixel = i / taps, tap = i % taps, under = pixel_under(c, pixel, tap);
-        for (int64_t plane = 0; under >= 0 && plane < c->batch * c->out_channels; plane++) {
-            const double *x =
-                input + plane / (c->out_channels / c->groups) * channels * volume(c->in) + under;
-            const double *w = filter + plane % c->out_channels * channels * taps + tap;
-            for (int64_t channel = 0; channel < channels; channel++) {
-                double term = x[channel * volume(c->in)] * w[channel * taps];
-                o.expected[plane * pixels + pixel] += term;
-                o.tolerance[plane * pixels + pixel] += fabs(term) * (double)(channels * taps + 1) * 0x1p-24;
+    int64_t pixels = volume(c->out), taps = volume(c->kernel), members = c->in_channels / c->groups;
+    outcome o = new_outcome(c->batch * pixels * c->out_channels);
+    o.is_integer = !tn_is_float(c->dtype);
+    double input_zero = o.is_integer ? tn_zero_point_at(&c->input_zero, 0) : 0;
+    double error = o.is_integer ? 0 : (double)(members * taps + 1) * 0x1p-24;
+    for (int64_t i = 0; i < c->batch * pixels * taps; i++) {
+        int64_t pixel = i / taps, tap = i % taps, under = pixel_under(c, pixel % pixels, tap);
+        for (int64_t out = 0; under >= 0 && out < c->out_channels; out++) {
+            const double *x = input + (pixel / pixels * volume(c->in) + under) * c->in_channels +
+                              out / (c->out_channels / c->groups) * members;
+            const double *w = filter + (out * taps + tap) * members;
+            double filter_zero = o.is_integer ? tn_zero_point_at(&c->filter_zero, out) : 0;
+            for (int64_t member = 0; member < members; member++) {
+                double term = (x[member] - input_zero) * (w[member] - filter_zero);
+                o.expected[pixel * c->out_channels + out] += term;
+                o.tolerance[pixel * c->out_channels + out] += fabs(term) * error;
             }
         }
     }
@@ -45,26 +49,33 @@ static outcome convolve_plainly(const tn_convolution *c, const double *input, co
 
 static void check_convolution(void **state, tn_convolution c)
 {
-    c.dtype = random_dtype();
+    bool of_bytes = !c.winograd_tile && one_in(3);
+    c.dtype = of_bytes ? random_byte_dtype() : c.winograd_tile ? TN_F32 : random_dtype();
+    c.filter_dtype = of_bytes ? random_byte_dtype() : c.dtype;
     int64_t input_count = c.batch * c.in_channels * volume(c.in);
-    operand input = random_operand(c.dtype, input_count);
-    operand filter = random_operand(c.dtype, c.out_channels * c.in_channels / c.groups * volume(c.kernel));
-    if (input_count > 100 && one_in(4))
+    operand input = random_operand(c.dtype, input_count), zeros = random_operand(TN_U8, c.out_channels + 1);
+    operand filter =
+        random_operand(c.filter_dtype, c.out_channels * c.in_channels / c.groups * volume(c.kernel));
+    if (input_count > 100 && !of_bytes && !c.winograd_tile && one_in(4))
         set_element(&input, random_between(0, input_count - 1), one_in(2) ? NAN : -INFINITY);
     c.input = input.data;
     c.filter = filter.data;
+    c.input_zero = (tn_zero_points){zeros.data + c.out_channels, c.dtype};
+    c.filter_zero = (tn_zero_points){zeros.data, c.filter_dtype, one_in(2)};
     outcome o = convolve_plainly(&c, input.values, filter.values);
-    for (const instruction_set *set = instruction_sets(); set->name; set++) {
+    for (const tn_instruction_set *set = of_bytes ? instruction_sets() : base_sets(); set->name; set++) {
+        const tn_product_routines *routines = of_bytes ? &set->dots->bytes : &set->heavy->floats;
         tn_team team = random_team(state);
-        void *packed = tn_allocate(set->heavy->packed_filter_bytes(&c));
-        set->heavy->pack_filter(&c, packed, team.pool);
-        for (int packs = 0; packs < 2; packs++) {
+        void *packed = tn_allocate(routines->packed_filter_bytes(&c));
+        routines->pack_filter(&c, packed, team.pool);
+        for (int round = 0; round < 2; round++) {
+            bool packs = round && !(of_bytes && tn_is_depthwise(&c));
             tn_convolution run = c;
             run.filter = packs ? NULL : c.filter;
             run.packed_filter = packs ? packed : NULL;
             run.result = sink_into(&o);
             spoil_scratch(&team);
-            assert_true(set->heavy->convolve(&run, &team));
+            assert_true(routines->convolve(&run, &team));
             check_outcome(&o, set);
         }
         tn_free(packed);
@@ -73,6 +84,7 @@ static void check_convolution(void **state, tn_convolution c)
     free_outcome(&o);
     free_operand(&input);
     free_operand(&filter);
+    free_operand(&zeros);
 }
 
 typedef struct axis_shape {
@@ -93,7 +105,8 @@ static void set_axis(tn_convolution *c, int axis, axis_shape shape)
 static tn_convolution square(int64_t groups, int64_t in, int64_t out, int64_t size, int64_t kernel,
                              int64_t stride)
 {
-    tn_convolution c = {.batch = 1, .groups = groups, .in_channels = in, .out_channels = out};
+    tn_convolution c = {
+        .is_planar = true, .batch = 1, .groups = groups, .in_channels = in, .out_channels = out};
     set_axis(&c, 0, (axis_shape){1, 1, 1, 1});
     for (int axis = 1; axis < 3; axis++)
         set_axis(&c, axis, (axis_shape){size, kernel, stride, 1, kernel / 2, kernel / 2});
@@ -102,6 +115,7 @@ static tn_convolution square(int64_t groups, int64_t in, int64_t out, int64_t si
 
 static void randomise_axes(tn_convolution *c, int rank)
 {
+    c->is_planar = rank < 3;
     for (int axis = 0; axis < 3; axis++) {
         axis_shape shape = {1, 1, 1, 1};
         if (axis >= 3 - rank) {
@@ -130,11 +144,11 @@ static void random_geometries(void **state)
 
 static void random_depthwise_geometries(void **state)
 {
-    for (int i = 0; i < 300; i++) {
+    for (int i = 0; i < 200; i++) {
         tn_convolution c = {.batch = random_between(1, 2)};
-        c.in_channels = c.groups = random_between(1, 20);
+        c.in_channels = c.groups = random_between(1, one_in(12) ? 210 : 20);
         c.out_channels = c.groups * (one_in(4) ? random_between(2, 3) : 1);
-        randomise_axes(&c, i % 5 == 0 ? 1 : 2);
+        randomise_axes(&c, i % 5 == 0 ? 1 : i % 25 == 1 ? 3 : 2);
         check_convolution(state, c);
     }
 }
@@ -151,6 +165,22 @@ static void layers_of_image_models(void **state)
     for (int i = 0; i < TN_COUNT_OF(layers); i++) {
         const int64_t *l = layers[i];
         check_convolution(state, square(l[0], l[1], l[2], l[3], l[4], l[5]));
+    }
+}
+
+static void winograd(void **state)
+{
+    for (int i = 0; i < 40; i++) {
+        int64_t longest = i < 4 ? 44 : 13;
+        tn_convolution c =
+            square(1, random_between(16, i < 4 ? 18 : 40), random_between(1, i < 4 ? 20 : 110), 1, 3, 1);
+        c.batch = random_between(1, 2);
+        c.winograd_tile = i % 2 ? 2 : 4;
+        for (int axis = 1; axis < 3; axis++)
+            set_axis(&c, axis,
+                     (axis_shape){random_between(longest / 2 - 3, longest), 3, 1, 1, random_between(0, 1),
+                                  random_between(0, 1)});
+        check_convolution(state, c);
     }
 }
 
@@ -174,6 +204,7 @@ int main(void)
         cmocka_unit_test(random_geometries),
         cmocka_unit_test(random_depthwise_geometries),
         cmocka_unit_test(layers_of_image_models),
+        cmocka_unit_test(winograd),
         cmocka_unit_test(empty_sizes),
     };
     return cmocka_run_group_tests(tests, create_pools, free_pools);

@@ -74,19 +74,20 @@ static void check_gemm(void **state, tn_gemm gemm, layout a_layout, layout b_lay
     gemm.a = a.matrices;
     gemm.b = b.matrices;
     outcome o = multiply_plainly(&gemm, &a, &b);
-    for (const instruction_set *set = instruction_sets(); set->name; set++) {
+    for (const tn_instruction_set *set = base_sets(); set->name; set++) {
         tn_team team = random_team(state);
         tn_gemm run = gemm;
         void *packed = NULL;
         if (packs) {
-            run.packed_b = packed = tn_allocate(set->heavy->packed_matrix_bytes(&gemm));
-            set->heavy->pack_matrix(&(tn_gemm){.n = gemm.n, .k = gemm.k, .b = gemm.b}, packed, team.pool);
+            run.packed_b = packed = tn_allocate(set->heavy->floats.packed_matrix_bytes(&gemm));
+            set->heavy->floats.pack_matrix(&(tn_gemm){.n = gemm.n, .k = gemm.k, .b = gemm.b}, packed,
+                                           team.pool);
             run.b.data = NULL;
         }
         for (int round = 0; round < 2; round++) {
             spoil_scratch(&team);
             run.result = sink_into(&o);
-            assert_true(set->heavy->gemm(&run, &team));
+            assert_true(set->heavy->floats.gemm(&run, &team));
             check_outcome(&o, set);
         }
         tn_free(packed);
@@ -155,14 +156,52 @@ static void large_and_not_packed(void **state)
     }
 }
 
+static void tall_and_packed(void **state)
+{
+    static const int64_t sizes[][3] = {{390, 5, 3}, {401, 24, 72}, {500, 830, 17}, {385, 130, 570}};
+    for (int i = 0; i < 2 * TN_COUNT_OF(sizes); i++)
+        check_gemm(state, (tn_gemm){.m = sizes[i / 2][0], .n = sizes[i / 2][1], .k = sizes[i / 2][2]},
+                   i % 2 ? ANY_LAYOUT : ROW_MAJOR, ROW_MAJOR, true);
+}
+
+static void pairs_of_bfloat16(void **state)
+{
+    for (int i = 0; i < 12; i++) {
+        tn_gemm gemm = {.batch = {1, 1},
+                        .m = random_between(8, 150),
+                        .n = random_between(1, 200),
+                        .k = 2 * random_between(1, 200)};
+        stack a = {random_operand(TN_BF16, gemm.m * gemm.k)}, b = {random_operand(TN_BF16, gemm.k * gemm.n)};
+        gemm.a = a.matrices = (tn_matrices){a.elements.data, TN_BF16, gemm.k, 1};
+        gemm.b = b.matrices = (tn_matrices){b.elements.data, TN_BF16, gemm.n, 1};
+        outcome o = multiply_plainly(&gemm, &a, &b);
+        for (const tn_instruction_set *set = instruction_sets(); set->name; set++) {
+            tn_team team = random_team(state);
+            void *packed = tn_allocate(set->heavy->floats.packed_matrix_bytes(&gemm));
+            set->heavy->floats.pack_matrix(&gemm, packed, team.pool);
+            gemm.packed_b = packed;
+            gemm.result = sink_into(&o);
+            assert_true(tn_suits_bf16_pairs(&gemm));
+            assert_true((set->dots->multiply_bf16 ? set->dots->multiply_bf16
+                                                  : set->heavy->floats.gemm)(&gemm, &team));
+            check_outcome(&o, set);
+            tn_free(packed);
+            tn_scratch_free(&team.scratch);
+        }
+        free_outcome(&o);
+        free_operand(&a.elements);
+        free_operand(&b.elements);
+    }
+}
+
 static void reports_lack_of_memory(void **state)
 {
     float one = 1, result = 0;
     tn_gemm gemm = {.m = 1, .n = 1, .k = 1, .a = {&one, TN_F32}, .b = {&one, TN_F32}, .result.data = &result};
-    for (const instruction_set *set = instruction_sets(); set->name; set++) {
+    for (const tn_instruction_set *set = base_sets(); set->name; set++) {
         tn_team team = random_team(state);
         tn_set_allocation_gate(refuse_allocation);
-        bool succeeded = set->heavy->gemm(&gemm, &team);
+        bool succeeded = set->heavy->floats.gemm(&gemm, &team);
         tn_set_allocation_gate(NULL);
         assert_false(succeeded);
     }
@@ -176,6 +215,8 @@ int main(void)
         cmocka_unit_test(strided_and_broadcast_stacks),
         cmocka_unit_test(several_blocks_and_steps),
         cmocka_unit_test(large_and_not_packed),
+        cmocka_unit_test(tall_and_packed),
+        cmocka_unit_test(pairs_of_bfloat16),
         cmocka_unit_test(reports_lack_of_memory),
     };
     return cmocka_run_group_tests(tests, create_pools, free_pools);

@@ -10,33 +10,27 @@
 #include <unistd.h>
 
 #include "base/integer.h"
-#include "device/cpu/heavy.h"
-#include "device/cpu/vector_math.h"
+#include "device/cpu/instruction_sets.h"
 #include "testing.h"
 
-extern const tn_vector_math tn_vector_math_portable, tn_vector_math_avx2, tn_vector_math_avx512;
-extern const tn_heavy_routines tn_heavy_routines_portable, tn_heavy_routines_avx2, tn_heavy_routines_avx512;
-extern const tn_vector_math tn_vector_math_neon;
-extern const tn_heavy_routines tn_heavy_routines_neon;
-
-typedef struct instruction_set {
-    const char *name;
-    const tn_vector_math *math;
-    const tn_heavy_routines *heavy;
-} instruction_set;
-
 /* Those that this processor has, and then one with no name. */
-static inline const instruction_set *instruction_sets(void)
+static inline const tn_instruction_set *instruction_sets(void)
 {
-    static instruction_set sets[4] = {{"portable", &tn_vector_math_portable, &tn_heavy_routines_portable}};
-#ifdef __x86_64__
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        sets[1] = (instruction_set){"avx2", &tn_vector_math_avx2, &tn_heavy_routines_avx2};
-    if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw"))
-        sets[2] = (instruction_set){"avx512", &tn_vector_math_avx512, &tn_heavy_routines_avx512};
-#elif defined(__AARCH64EL__)
-    sets[1] = (instruction_set){"neon", &tn_vector_math_neon, &tn_heavy_routines_neon};
-#endif
+    static tn_instruction_set sets[TN_MAX_INSTRUCTION_SETS + 1];
+    if (!sets[0].name)
+        tn_find_instruction_sets(sets);
+    return sets;
+}
+
+/* The same, less those that only add instructions for dot products. */
+static inline const tn_instruction_set *base_sets(void)
+{
+    static tn_instruction_set sets[TN_MAX_INSTRUCTION_SETS + 1];
+    int count = 0;
+    for (const tn_instruction_set *set = instruction_sets(); set->name; set++) {
+        if (set->heavy != set[1].heavy)
+            sets[count++] = *set;
+    }
     return sets;
 }
 
@@ -68,6 +62,11 @@ static inline tn_dtype random_dtype(void)
     return one_in(3) ? one_in(2) ? TN_F16 : TN_BF16 : TN_F32;
 }
 
+static inline tn_dtype random_byte_dtype(void)
+{
+    return one_in(2) ? TN_I8 : TN_U8;
+}
+
 /* Random elements that touch an unreadable page at one end, because sanitizers do not see masked loads.
  * Some are moved off it by a byte, to be unaligned. */
 typedef struct operand {
@@ -80,13 +79,13 @@ typedef struct operand {
 
 static inline void set_element(operand *x, int64_t index, double value)
 {
-    tn_scalar_store(x->dtype, x->data, index, (tn_scalar){.real = value});
-    x->values[index] = tn_scalar_load(x->dtype, x->data, index).real;
+    tn_scalar_store(x->dtype, x->data, index, tn_scalar_cast((tn_scalar){.real = value}, TN_F64, x->dtype));
+    x->values[index] = tn_scalar_cast(tn_scalar_load(x->dtype, x->data, index), x->dtype, TN_F64).real;
 }
 
 static inline size_t bytes_of(tn_dtype dtype)
 {
-    return dtype == TN_F32 ? 4 : 2;
+    return tenon_dtype_size(dtype);
 }
 
 static inline operand random_operand(tn_dtype dtype, int64_t count)
@@ -99,7 +98,7 @@ static inline operand random_operand(tn_dtype dtype, int64_t count)
     assert_int_equal(mprotect(x.mapping + page, usable, PROT_READ | PROT_WRITE), 0);
     x.data = x.mapping + page + (one_in(4) ? shift : usable - bytes - shift);
     for (int64_t i = 0; i < count; i++)
-        set_element(&x, i, random_real());
+        set_element(&x, i, tn_is_float(dtype) ? random_real() : (double)random_between(0, UINT8_MAX));
     return x;
 }
 
@@ -115,7 +114,7 @@ typedef struct outcome {
     double *expected, *tolerance;
     float *actual;
     atomic_int *deliveries;
-    bool counts_deliveries;
+    bool counts_deliveries, is_integer;
 } outcome;
 
 static inline outcome new_outcome(int64_t count)
@@ -140,7 +139,7 @@ static inline void record_tile(void *closure, const tn_tile *tile, int worker)
     for (int64_t row = 0; row < tile->rows; row++) {
         for (int64_t column = 0; column < tile->columns; column++) {
             int64_t index = tile->first + row * tile->pitch + column;
-            o->actual[index] = tile->values[row * tile->stride + column];
+            memcpy(&o->actual[index], &tile->values[row * tile->stride + column], sizeof(float));
             o->deliveries[index]++;
         }
     }
@@ -158,10 +157,12 @@ static inline tn_sink sink_into(outcome *o)
                                 : (tn_sink){.data = o->actual};
 }
 
-static inline void check_outcome(const outcome *o, const instruction_set *set)
+static inline void check_outcome(const outcome *o, const tn_instruction_set *set)
 {
     for (int64_t i = 0; i < o->count; i++) {
-        double expected = o->expected[i], actual = o->actual[i];
+        int32_t whole;
+        memcpy(&whole, &o->actual[i], sizeof whole);
+        double expected = o->expected[i], actual = o->is_integer ? (double)whole : o->actual[i];
         bool agrees = isfinite(expected) ? fabs(actual - expected) <= o->tolerance[i]
                       : isnan(expected)  ? isnan(actual)
                                          : actual == expected;

@@ -24,9 +24,9 @@ static const struct function {
 #define FUNCTION(name) {#name, offsetof(tn_vector_math, name), name},
     FUNCTION(exp) FUNCTION(log) FUNCTION(tanh) FUNCTION(erf) FUNCTION(sigmoid) FUNCTION(sin) FUNCTION(cos)};
 
-static tn_vector_function *function_in(const instruction_set *set, const struct function *function)
+static tn_vector_function *function_in(const tn_instruction_set *set, const struct function *function)
 {
-    return *(tn_vector_function *const *)((const char *)set->math + function->offset);
+    return *(tn_vector_function *const *)((const char *)set->blocks->math + function->offset);
 }
 
 static float float_with_bits(uint32_t bits)
@@ -52,7 +52,7 @@ static void check_functions(const float *in, int count)
     for (const struct function *f = functions; f < functions + TN_COUNT_OF(functions); f++) {
         for (int i = 0; i < count; i++)
             exact[i] = f->exact(in[i]);
-        for (const instruction_set *set = instruction_sets(); set->name; set++) {
+        for (const tn_instruction_set *set = base_sets(); set->name; set++) {
             function_in(set, f)(out, in, count);
             for (int i = 0; i < count; i++)
                 if (!is_close(out[i], exact[i]))
@@ -90,23 +90,24 @@ static void functions_at_hard_arguments(void **state)
 static void exact_results(void **state)
 {
     (void)state;
-    for (const instruction_set *set = instruction_sets(); set->name; set++) {
+    for (const tn_instruction_set *set = base_sets(); set->name; set++) {
         for (int exponent = -149; exponent <= 127; exponent++) {
             float x = ldexpf(1, exponent), y;
-            set->math->log(&y, &x, 1);
+            set->blocks->math->log(&y, &x, 1);
             assert_true(y == (float)log(x));
             if (x < 32)
                 continue;
-            tn_vector_function *saturating[] = {set->math->tanh, set->math->erf, set->math->sigmoid};
+            tn_vector_function *saturating[] = {set->blocks->math->tanh, set->blocks->math->erf,
+                                                set->blocks->math->sigmoid};
             for (int i = 0; i < TN_COUNT_OF(saturating); i++) {
                 saturating[i](&y, &x, 1);
                 assert_true(y == 1);
             }
         }
         float zero = 0, y;
-        set->math->exp(&y, &zero, 1);
+        set->blocks->math->exp(&y, &zero, 1);
         assert_true(y == 1);
-        set->math->cos(&y, &zero, 1);
+        set->blocks->math->cos(&y, &zero, 1);
         assert_true(y == 1);
     }
 }
@@ -118,7 +119,7 @@ static void results_do_not_depend_on_position(void **state)
     float in[COUNT], whole[COUNT], part[COUNT];
     for (int i = 0; i < COUNT; i++)
         in[i] = i == 20 ? 1e20f : (float)fabs(5 * random_real());
-    for (const instruction_set *set = instruction_sets(); set->name; set++) {
+    for (const tn_instruction_set *set = base_sets(); set->name; set++) {
         for (const struct function *f = functions; f < functions + TN_COUNT_OF(functions); f++) {
             function_in(set, f)(whole, in, COUNT);
             for (int count = 0; count < COUNT - 1; count++) {
@@ -173,9 +174,9 @@ static void check_conversions(tn_dtype dtype, void (*widen)(float *, const void 
 static void conversions(void **state)
 {
     (void)state;
-    for (const instruction_set *set = instruction_sets(); set->name; set++) {
-        check_conversions(TN_F16, set->math->widen_f16, set->math->narrow_f16);
-        check_conversions(TN_BF16, set->math->widen_bf16, set->math->narrow_bf16);
+    for (const tn_instruction_set *set = base_sets(); set->name; set++) {
+        check_conversions(TN_F16, set->blocks->math->widen_f16, set->blocks->math->narrow_f16);
+        check_conversions(TN_BF16, set->blocks->math->widen_bf16, set->blocks->math->narrow_bf16);
     }
 }
 
@@ -195,10 +196,10 @@ static void reductions(void **state)
         for (int with_nan = 0; with_nan <= (count > 0); with_nan++) {
             if (with_nan)
                 sum = max = min = in[random_between(0, count - 1)] = NAN;
-            for (const instruction_set *set = instruction_sets(); set->name; set++) {
-                assert_same(set->math->sum(in, count), sum);
-                assert_same(set->math->max(in, count), max);
-                assert_same(set->math->min(in, count), min);
+            for (const tn_instruction_set *set = base_sets(); set->name; set++) {
+                assert_same(set->blocks->math->sum(in, count), sum);
+                assert_same(set->blocks->math->max(in, count), max);
+                assert_same(set->blocks->math->min(in, count), min);
             }
         }
         free(in);
@@ -213,9 +214,9 @@ static void sums_of_exponentials(void **state)
         float in[LONGEST], out[LONGEST + 1], shift = 1000;
         for (int i = 0; i < count; i++)
             in[i] = one_in(40) ? -INFINITY : shift - (float)fabs(random_real()) * (one_in(40) ? 80.0f : 8.0f);
-        for (const instruction_set *set = instruction_sets(); set->name; set++) {
+        for (const tn_instruction_set *set = base_sets(); set->name; set++) {
             out[count] = -1;
-            double sum = set->math->sum_exponentials(out, in, shift, 0, count), expected_sum = 0;
+            double sum = set->blocks->math->sum_exponentials(out, in, shift, 0, count), expected_sum = 0;
             for (int i = 0; i < count; i++) {
                 double expected = exp((double)in[i] - shift);
                 assert_true(fabs(out[i] - expected) <= 0x3p-23 * expected);
@@ -235,10 +236,10 @@ static void random_numbers(void **state)
                  *counters = malloc((size_t)tn_max(count, 1) * sizeof key);
         for (int64_t i = 0; i < count; i++)
             counters[i] = random_bits() << 24 ^ random_bits();
-        for (const instruction_set *set = instruction_sets(); set->name; set++) {
+        for (const tn_instruction_set *set = base_sets(); set->name; set++) {
             float out[71];
             out[count] = -1;
-            set->math->random(out, counters, key, count);
+            set->blocks->math->random(out, counters, key, count);
             for (int64_t i = 0; i < count; i++)
                 assert_true(out[i] == tn_random(counters[i], key));
             assert_true(out[count] == -1);

@@ -33,14 +33,20 @@ typedef struct tn_patch {
     int64_t row_stride, stride;
 } tn_patch;
 
+/* See chain.h. There is a place for each link, of which temporaries need none. */
+struct tn_chain;
+struct tn_link_place;
+typedef void tn_chain_runner(const struct tn_chain *chain, const struct tn_link_place *places, int64_t rows,
+                             int64_t columns);
+
 typedef struct tn_block_routines {
     /* By the held type of the last operand; but `with_scalar`, whose `y` is one element, by that of the
      * result. */
     tn_block_function *functions[TN_DTYPE_LIMIT][TN_FUNCTION_COUNT];
     tn_block_function *with_scalar[TN_DTYPE_LIMIT][TN_FUNCTION_COUNT];
 
-    /* [from][to]: between held types, and between each type and the one that holds it. From bool to bool
-     * turns any byte into 0 or 1. */
+    /* [from][to]: between held types, between each type and the one that holds it, and between float32 and
+     * the types of quantized values. From bool to bool turns any byte into 0 or 1. */
     tn_block_function *casts[TN_DTYPE_LIMIT][TN_DTYPE_LIMIT];
 
     /* By held type: all the elements into one total, or each into its own. Neither has gaps. */
@@ -58,6 +64,7 @@ typedef struct tn_block_routines {
     /* Gives 0 for each index that is out of range, and returns the place of the first such, or -1. */
     int64_t (*check_indices)(int64_t *out, const void *indices, int64_t count, int64_t limit, bool wraps);
 
+    tn_chain_runner *run_chain;
     const tn_vector_math *math;
 } tn_block_routines;
 

@@ -2,46 +2,22 @@
 #include <stdio.h>
 
 #include "device/cpu/cpu.h"
+#include "device/cpu/instruction_sets.h"
 
-typedef struct instruction_set {
-    const char *name;
-    bool available;
-    const tn_block_routines *blocks;
-    const tn_heavy_routines *heavy;
-} instruction_set;
-
-extern const tn_block_routines tn_block_routines_portable, tn_block_routines_avx2, tn_block_routines_avx512;
-extern const tn_heavy_routines tn_heavy_routines_portable, tn_heavy_routines_avx2, tn_heavy_routines_avx512;
-extern const tn_block_routines tn_block_routines_neon;
-extern const tn_heavy_routines tn_heavy_routines_neon;
-
-static tenon_status choose_instruction_set(const char *name, instruction_set *out_set, tenon_error *error)
+static tenon_status choose_instruction_set(const char *name, tn_instruction_set *out_set, tenon_error *error)
 {
-#ifdef __x86_64__
-    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); /* F16C is older than both */
-    bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                  __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-#endif
-    const instruction_set sets[] = {
-#ifdef __x86_64__
-        {"avx512", avx512, &tn_block_routines_avx512, &tn_heavy_routines_avx512},
-        {"avx2", avx2, &tn_block_routines_avx2, &tn_heavy_routines_avx2},
-#elif defined(__AARCH64EL__)
-        {"neon", true, &tn_block_routines_neon, &tn_heavy_routines_neon},
-#endif
-        {"portable", true, &tn_block_routines_portable, &tn_heavy_routines_portable}};
-    for (int i = 0; i < TN_COUNT_OF(sets); i++) {
-        if (sets[i].available && (!name || !*name || strcmp(name, sets[i].name) == 0)) {
+    tn_instruction_set sets[TN_MAX_INSTRUCTION_SETS];
+    int count = tn_find_instruction_sets(sets);
+    for (int i = 0; i < count; i++) {
+        if (!name || !*name || strcmp(name, sets[i].name) == 0) {
             *out_set = sets[i];
             return TENON_OK;
         }
     }
     tn_error(error, TENON_INVALID_ARGUMENT,
              "this CPU has no instruction set \"%.100s\"; set \"isa\" or TENON_ISA to", name);
-    for (int i = 0; i < TN_COUNT_OF(sets); i++) {
-        if (sets[i].available)
-            tn_error_append(error, " \"%s\"%s", sets[i].name, i + 1 < TN_COUNT_OF(sets) ? " or" : "");
-    }
+    for (int i = 0; i < count; i++)
+        tn_error_append(error, " \"%s\"%s", sets[i].name, i + 1 < count ? " or" : "");
     return TENON_INVALID_ARGUMENT;
 }
 
@@ -85,6 +61,8 @@ static void close_stream(tn_stream *opaque)
     tn_scratch_free(&stream->team.scratch);
     tn_scratch_free(&stream->kernel_scratch);
     tn_scratch_free(&stream->bias_scratch);
+    for (int i = 0; i < TN_COUNT_OF(stream->weight_scratch); i++)
+        tn_scratch_free(&stream->weight_scratch[i]);
     tn_free(stream);
 }
 
@@ -126,12 +104,13 @@ tenon_status tn_cpu_open(int threads, const char *isa, tn_device **out_device, t
                                               .launch = launch,
                                               .wait = take_fault,
                                               .clock = &tn_cpu_clock};
-    instruction_set set;
+    tn_instruction_set set;
     TN_CHECK(choose_instruction_set(isa, &set, error));
     tn_cpu *cpu = tn_allocate(sizeof *cpu);
     if (!cpu)
         return tn_out_of_memory(error);
-    *cpu = (tn_cpu){{&methods, &tn_cpu_target, TENON_MEMORY_HOST, .name = "cpu"}, set.blocks, set.heavy};
+    *cpu = (tn_cpu){
+        {&methods, &tn_cpu_target, TENON_MEMORY_HOST, .name = "cpu"}, set.blocks, set.heavy, set.dots};
     snprintf(cpu->device.description, sizeof cpu->device.description, "%d thread%s, %s", threads,
              threads == 1 ? "" : "s", set.name);
     tenon_status status = tn_thread_pool_create(threads, &cpu->pool, error);

@@ -1,6 +1,7 @@
 /* The CPU's heavy routines: matrix products, convolution and attention, on plain pointers and sizes.
  *
- * Operands are float32, float16 or bfloat16; products and sums are float32. Strides count elements and may
+ * Operands are float32, float16 or bfloat16; products and sums are float32. Or they are bytes, whose
+ * sums are int32, in tiles and results too. Strides count elements and may
  * be zero or negative. Operands may lie at any byte address, as weights do in a mapped file, and nothing
  * outside them is read. Any size may be 0. For one thread count, a result's bits do not depend on which
  * worker took which task. A routine that returns false has run out of memory. */
@@ -47,6 +48,24 @@ typedef struct tn_matrices {
     int64_t batch_strides[TN_MAX_RANK];
 } tn_matrices;
 
+/* The zero points of an operand of bytes: one for each row, or column, or filter. */
+typedef struct tn_zero_points {
+    const void *data;
+    tn_dtype dtype;
+    int64_t stride;
+    int64_t batch_strides[TN_MAX_RANK];
+} tn_zero_points;
+
+static inline int tn_byte_at(tn_dtype dtype, const void *bytes, int64_t index)
+{
+    return dtype == TN_I8 ? ((const int8_t *)bytes)[index] : ((const uint8_t *)bytes)[index];
+}
+
+static inline int tn_zero_point_at(const tn_zero_points *points, int64_t index)
+{
+    return tn_byte_at(points->dtype, points->data, index * points->stride);
+}
+
 /* result[batch..., m, n] = a[batch..., m, k] · b[batch..., k, n] */
 typedef struct tn_gemm {
     int batch_rank;
@@ -54,26 +73,72 @@ typedef struct tn_gemm {
     int64_t m, n, k;
     tn_matrices a, b;
     const void *packed_b; /* from pack_matrix(), when b is one constant matrix; b.data is then not read */
+    tn_zero_points a_zero, b_zero; /* for bytes */
     tn_sink result;
 } tn_gemm;
 
+/* With fewer rows, a product waits for its weights and not for its arithmetic. */
+#define TN_FEWEST_BF16_PAIR_ROWS 8
+
+static inline bool tn_suits_bf16_pairs(const tn_gemm *gemm)
+{
+    return gemm->packed_b && gemm->batch_rank == 0 && gemm->a.dtype == TN_BF16 && gemm->b.dtype == TN_BF16 &&
+           gemm->a.column_stride == 1 && gemm->k % 2 == 0 && gemm->m >= TN_FEWEST_BF16_PAIR_ROWS;
+}
+
+/* A matrix of floats as pack_matrix() left it. */
+typedef struct tn_packed_matrix {
+    const void *data;
+    tn_dtype dtype;
+} tn_packed_matrix;
+
+#define TN_BLOCK_SIZE_UNIT 16
+
+/* result[m, n] = a[m, k] · w[k, n], where w is (code - zero point) · scale: see TN_BLOCK_MATMUL. */
+typedef struct tn_block_gemm {
+    int64_t m, n, k;
+    int64_t blocks, block_size; /* a multiple of the unit */
+    int bits;
+    tn_matrices a;
+    tn_packed_matrix words; /* [word, n]: each 32 bits of a column's codes, moved as a float32 */
+    tn_packed_matrix scales, zero_points; /* [block, n]; with no data, the zero points are the middle code */
+    tn_sink result;
+} tn_block_gemm;
+
 #define TN_MAX_SPATIAL_RANK 3
 
-/* result[batch, out_channels, out...] from dense input[batch, in_channels, in...] and dense
- * filter[out_channels, in_channels / groups, kernel...]. Fewer spatial axes are given as leading axes of
+/* result[batch, out..., out_channels] from dense input[batch, in..., in_channels] and dense
+ * filter[out_channels, kernel..., in_channels / groups]. Fewer spatial axes are given as leading axes of
  * size 1, with stride and dilation 1 and no padding. */
 typedef struct tn_convolution {
-    tn_dtype dtype; /* of the input and the filter */
+    tn_dtype dtype, filter_dtype; /* the same, unless they are bytes */
+    bool is_planar;               /* it has at most two spatial axes of its own */
     int64_t batch, groups, in_channels, out_channels;
     int64_t in[TN_MAX_SPATIAL_RANK], out[TN_MAX_SPATIAL_RANK], kernel[TN_MAX_SPATIAL_RANK];
     int64_t strides[TN_MAX_SPATIAL_RANK], dilations[TN_MAX_SPATIAL_RANK];
     int64_t padding[TN_MAX_SPATIAL_RANK]; /* zeros before each axis; those after it follow from `out` */
     const void *input;
     const void *filter;
-    const void
-        *packed_filter; /* from pack_filter(), when the filter is constant; `filter` is then not read */
+    const void *packed_filter; /* from pack_filter(); `filter` is then not read */
+
+    /* If 2 or 4, a packed filter is applied by Winograd's method, to tiles of that side. That takes float32,
+     * one group, and a kernel of 1x3x3 with no stride or dilation, that is planar. */
+    int winograd_tile;
+
+    tn_zero_points input_zero, filter_zero; /* for bytes */
     tn_sink result;
 } tn_convolution;
+
+/* Sums of this many products of centred bytes are exact in float32. */
+#define TN_MOST_DEPTHWISE_BYTE_TAPS ((1 << 24) / (UINT8_MAX * UINT8_MAX))
+
+/* Whether it goes to the routine for filters that each read one channel of a plane. That takes bytes too,
+ * but packs their filter itself, since it needs the zero points. */
+static inline bool tn_is_depthwise(const tn_convolution *c)
+{
+    return c->groups > 1 && c->groups == c->in_channels && c->is_planar &&
+           (tn_is_float(c->dtype) || c->kernel[1] * c->kernel[2] <= TN_MOST_DEPTHWISE_BYTE_TAPS);
+}
 
 /* [batch, head, position, feature], with the features adjacent. */
 typedef struct tn_heads {
@@ -115,17 +180,22 @@ typedef struct tn_attention {
     tn_sink result;
 } tn_attention;
 
-typedef struct tn_heavy_routines {
+typedef struct tn_product_routines {
     /* Packing needs only n, k and b. One packed form serves every m, and keeps 16-bit weights 16-bit.
      * `packed` is aligned to TN_ALIGNMENT. */
     size_t (*packed_matrix_bytes)(const tn_gemm *gemm);
     void (*pack_matrix)(const tn_gemm *gemm, void *packed, tn_thread_pool *pool);
     bool (*gemm)(const tn_gemm *gemm, tn_team *team);
 
-    /* Packing needs only the type, the groups, the channels, the kernel and the filter. */
+    /* Packing needs neither the input, nor its sizes and steps. */
     size_t (*packed_filter_bytes)(const tn_convolution *convolution);
     void (*pack_filter)(const tn_convolution *convolution, void *packed, tn_thread_pool *pool);
     bool (*convolve)(const tn_convolution *convolution, tn_team *team);
+} tn_product_routines;
+
+typedef struct tn_heavy_routines {
+    tn_product_routines floats;
+    bool (*block_gemm)(const tn_block_gemm *gemm, tn_team *team);
 
     bool (*attend)(const tn_attention *attention, tn_team *team);
 
@@ -133,5 +203,16 @@ typedef struct tn_heavy_routines {
     bool (*differentiate_attention)(const tn_attention *attention, const tn_heads *result_gradient,
                                     tn_team *team);
 } tn_heavy_routines;
+
+/* Those that gain from instructions for dot products. */
+typedef struct tn_dot_routines {
+    tn_product_routines bytes;
+
+    /* For codes of 4 bits. It rounds `a` to int8, with a scale for each block or each 32 elements of one. */
+    bool (*multiply_rounded)(const tn_block_gemm *gemm, tn_team *team);
+
+    /* If tn_suits_bf16_pairs(). NULL without such an instruction. */
+    bool (*multiply_bf16)(const tn_gemm *gemm, tn_team *team);
+} tn_dot_routines;
 
 #endif

@@ -114,13 +114,13 @@ bool tn_bind_script(tn_bound_script *bound, const tn_script *script, const tn_bl
     return true;
 }
 
-bool tn_follows_points(const tn_bound_script *bound, const tn_bound_place *place)
+bool tn_strides_follow_points(int loop_count, const int64_t *extents, const int64_t *strides)
 {
     int64_t stride = 1;
-    for (int loop = bound->loop_count - 1; loop >= 0; loop--) {
-        if (bound->extents[loop] != 1 && place->strides[loop] != stride)
+    for (int loop = loop_count - 1; loop >= 0; loop--) {
+        if (extents[loop] != 1 && strides[loop] != stride)
             return false;
-        stride = tn_saturating_multiply(stride, bound->extents[loop]);
+        stride = tn_saturating_multiply(stride, extents[loop]);
     }
     return stride > 1;
 }
@@ -136,7 +136,7 @@ void tn_fetch_ahead(tn_bound_script *bound)
         const tn_bound_place *place = &bound->places[call->place];
         bool advances = script->sweep == TN_SWEEP_ACROSS_ROWS
                             ? place->is_flat && place->strides[bound->last_block_loop] == 1
-                            : tn_follows_points(bound, place);
+                            : tn_strides_follow_points(bound->loop_count, bound->extents, place->strides);
         if (advances)
             bound->streams[bound->stream_count++] = (tn_stream_place){place, call->element_size};
     }

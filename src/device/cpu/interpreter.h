@@ -44,7 +44,7 @@ bool tn_bind_script(tn_bound_script *bound, const tn_script *script, const tn_bl
                     const tn_frame *frame, int worker_count, tn_scratch *scratch);
 
 /* Whether the elements of a place are adjacent, in the order of the points. */
-bool tn_follows_points(const tn_bound_script *bound, const tn_bound_place *place);
+bool tn_strides_follow_points(int loop_count, const int64_t *extents, const int64_t *strides);
 
 /* Has the first stage fetch its next block while it computes. That repays itself only when whole arrays are
  * swept, and they are too large for the nearer caches. */

@@ -7,6 +7,9 @@
 /* Below this many elements, a block costs more to interpret than to compute. */
 #define SHORT_BLOCK 48
 
+/* Shorter rows leave most of a chain's lanes empty. */
+#define SHORTEST_CHAINED_ROW 8
+
 /* The longest row whose values stay near at hand while every stage uses them. */
 #define LONGEST_WHOLE_ROW 8192
 
@@ -27,6 +30,7 @@
 
 struct tn_cpu_kernel {
     const tn_kernel *kernel;
+    const tn_chain *chain; /* or NULL */
     const tn_script *along_rows;
     const tn_script *whole_rows, *across_rows; /* with reductions */
     const tn_script *flat;                     /* without: all the loops as one row */
@@ -37,6 +41,7 @@ tn_cpu_kernel *tn_cpu_prepare_kernel(const tn_cpu *cpu, tn_arena *arena, const t
     tn_cpu_kernel *prepared = TN_NEW(arena, tn_cpu_kernel, 1);
     int row_loops = kernel->reduced_count ? kernel->reduced_count : kernel->loop_count > 0;
     prepared->kernel = kernel;
+    prepared->chain = tn_write_chain(arena, cpu->blocks, kernel);
     prepared->along_rows = tn_write_script(arena, cpu->blocks, kernel, TN_SWEEP_ALONG_ROWS, row_loops);
     if (kernel->reduced_count)
         prepared->whole_rows = tn_write_script(arena, cpu->blocks, kernel, TN_SWEEP_WHOLE_ROWS, row_loops);
@@ -91,6 +96,47 @@ bool tn_cpu_bind_kernel(const tn_cpu *cpu, const tn_cpu_kernel *kernel, const tn
                           tn_thread_count(cpu->pool), scratch);
 }
 
+bool tn_cpu_bind_chain(const tn_cpu *cpu, const tn_cpu_kernel *kernel, const tn_frame *frame,
+                       tn_bound_chain *out_bound)
+{
+    return kernel->chain && tn_bind_chain(out_bound, kernel->chain, cpu->blocks->run_chain, frame) &&
+           out_bound->extents[out_bound->loop_count - 1] >= SHORTEST_CHAINED_ROW;
+}
+
+static int64_t count_tasks(const tn_team *team, double work)
+{
+    int threads = tn_thread_count(team->pool);
+    double useful = work / WORK_PER_TASK;
+    return threads == 1 || useful < 2 ? 1 : (int64_t)fmin(useful, threads * TASKS_PER_THREAD);
+}
+
+typedef struct chain_job {
+    tn_bound_chain bound;
+    int64_t total, per_task;
+} chain_job;
+
+static void run_chain_range(void *argument, int64_t index, int worker)
+{
+    (void)worker;
+    const chain_job *job = argument;
+    int64_t first = index * job->per_task;
+    tn_run_chain_on_points(&job->bound, first, tn_min(job->per_task, job->total - first));
+}
+
+static bool run_as_chain(tn_cpu_stream *stream, const tn_cpu_kernel *kernel, const tn_frame *frame)
+{
+    chain_job job;
+    if (!tn_cpu_bind_chain(stream->cpu, kernel, frame, &job.bound))
+        return false;
+    job.total = 1;
+    for (int loop = 0; loop < job.bound.loop_count; loop++)
+        job.total *= job.bound.extents[loop];
+    int64_t tasks = count_tasks(&stream->team, (double)job.total * kernel->chain->links.count);
+    job.per_task = tn_round_up(tn_divide_up(job.total, tasks), TN_ALIGNMENT);
+    tn_parallel_for(stream->team.pool, tn_divide_up(job.total, job.per_task), run_chain_range, &job);
+    return true;
+}
+
 typedef struct loop_job {
     tn_bound_script bound;
     int64_t total, per_task; /* points, or rows */
@@ -143,6 +189,8 @@ static bool gains_by_fetching(const tn_bound_script *bound)
 
 bool tn_cpu_run_kernel(tn_cpu_stream *stream, const tn_cpu_kernel *kernel, const tn_frame *frame)
 {
+    if (run_as_chain(stream, kernel, frame))
+        return true;
     loop_job job;
     tn_bound_script *bound = &job.bound;
     if (!tn_cpu_bind_kernel(stream->cpu, kernel, frame, &stream->kernel_scratch, bound))
@@ -153,8 +201,8 @@ bool tn_cpu_run_kernel(tn_cpu_stream *stream, const tn_cpu_kernel *kernel, const
         return true;
 
     int threads = tn_thread_count(stream->team.pool);
-    double useful = (double)bound->rows * (double)bound->columns * bound->script->cost / WORK_PER_TASK;
-    int64_t tasks = threads == 1 || useful < 2 ? 1 : (int64_t)fmin(useful, threads * TASKS_PER_THREAD);
+    int64_t tasks =
+        count_tasks(&stream->team, (double)bound->rows * (double)bound->columns * bound->script->cost);
     bool across = bound->script->sweep == TN_SWEEP_ACROSS_ROWS;
     if (across)
         tasks = tn_min(tasks, tn_round_up(tn_divide_up(bound->rows, LEAST_ROWS_ACROSS), threads));

@@ -129,6 +129,18 @@ static void compute_cast(writer *w, int i)
         compute_by_scalars(w, i, from);
         return;
     }
+    int source = w->instructions[i].operands[0];
+    compute(w, source);
+    bool is_as_wide = is_block(w, source) == is_block(w, i);
+    if (to == TN_F32 && tn_is_integer(from) && w->routines->casts[from][to] && w->values[source].stored &&
+        is_as_wide) {
+        w->values[i].held = add_cast(w, i, from, to, w->values[source].stored);
+        return;
+    }
+    if (held_from == TN_F32 && to != held_to && tn_is_integer(to) && w->routines->casts[TN_F32][to]) {
+        w->values[i].stored = add_cast(w, i, TN_F32, to, operand(w, i, 0));
+        return;
+    }
     int value = add_cast(w, i, held_from, held_to, operand(w, i, 0));
     if (from != to && tn_cast_is_exact(from, to))
         w->values[i].held = value;
@@ -229,7 +241,9 @@ static void compute(writer *w, int i)
     case TN_DO_POSITION:
         own->held = add(w, i, TN_I64, (tn_call){TN_CALL_OFFSETS, .place = place_of(w, in)});
         break;
-    case TN_DO_RESULT: own->held = add(w, i, TN_F32, (tn_call){TN_CALL_RESULT}); break;
+    case TN_DO_RESULT:
+        *(in->dtype == TN_I32 ? &own->stored : &own->held) = add(w, i, TN_F32, (tn_call){TN_CALL_RESULT});
+        break;
     case TN_DO_LOAD: own->stored = compute_load(w, i); break;
     case TN_DO_REDUCE: finish_reduction(w, i); break;
     case TN_DO_FUNCTION:

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-#include "device/cpu/isa/name.h"
+#include "device/cpu/isa/routines.h"
 #include "device/cpu/vector_math.h"
 #include "ir/random.h"
 
@@ -177,9 +177,11 @@ SELECT(select_u64, u64)
 
 CAST(f32, f64) CAST(f64, f32) CAST(i64, f32) CAST(i64, f64) CAST(u8, f32) CAST(u8, f64)
 CAST(i8, i64) CAST(i16, i64) CAST(i32, i64) CAST(u8, i64) CAST(u16, i64) CAST(u32, i64)
+CAST(i8, f32) CAST(i32, f32)
 CAST(i64, u8) CAST(i64, u16) CAST(i64, u32)
 UNARY(f32_to_i64, i64, f32, TRUNCATED(x))
 UNARY(f64_to_i64, i64, f64, TRUNCATED(x))
+UNARY(f32_to_byte, u8, f32, (int32_t)(fabsf(x) < 0x1p31f ? x : 0) | -(x >= 0x1p63f))
 UNARY(f32_to_bool, u8, f32, x != 0)
 UNARY(f64_to_bool, u8, f64, x != 0)
 UNARY(i64_to_bool, u8, i64, x != 0)
@@ -366,6 +368,8 @@ const tn_block_routines
                     [TN_F32] = {[TN_F64] = f32_to_f64,
                                 [TN_I64] = f32_to_i64,
                                 [TN_BOOL] = f32_to_bool,
+                                [TN_I8] = f32_to_byte,
+                                [TN_U8] = f32_to_byte,
                                 [TN_F16] = f32_to_f16,
                                 [TN_BF16] = f32_to_bf16},
                     [TN_F64] = {[TN_F32] = f64_to_f32, [TN_I64] = f64_to_i64, [TN_BOOL] = f64_to_bool},
@@ -384,10 +388,10 @@ const tn_block_routines
                                  [TN_BOOL] = u8_to_bool},
                     [TN_F16][TN_F32] = f16_to_f32,
                     [TN_BF16][TN_F32] = bf16_to_f32,
-                    [TN_I8][TN_I64] = i8_to_i64,
+                    [TN_I8] = {[TN_I64] = i8_to_i64, [TN_F32] = i8_to_f32},
                     [TN_I16][TN_I64] = i16_to_i64,
-                    [TN_I32][TN_I64] = i32_to_i64,
-                    [TN_U8][TN_I64] = u8_to_i64,
+                    [TN_I32] = {[TN_I64] = i32_to_i64, [TN_F32] = i32_to_f32},
+                    [TN_U8] = {[TN_I64] = u8_to_i64, [TN_F32] = u8_to_f32},
                     [TN_U16][TN_I64] = u16_to_i64,
                     [TN_U32][TN_I64] = u32_to_i64,
                 },
@@ -398,5 +402,6 @@ const tn_block_routines
             .picks = BY_SIZE(pick),
             .offsets = offsets,
             .check_indices = check_indices,
+            .run_chain = tn_run_chain,
             .math = &MATH,
 };

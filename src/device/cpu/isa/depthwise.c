@@ -1,225 +1,261 @@
-/* Convolution in which each channel is filtered by itself, over one or two axes.
+/* Convolutions in which each output channel reads one input channel. The lanes of a vector are neighbouring
+ * channels of one pixel, so the input is read where it lies, and taps in the padding are simply left out.
  *
- * Image rows are often narrower than a vector, so the channels go along the vectors instead. A band of LANES
- * planes is transposed into a padded copy with one vector per pixel. There each tap is a fixed offset,
- * whatever the strides and dilations. The sums of LANES pixels are transposed back in registers. */
-#include "device/cpu/isa/product.h"
-#include "device/cpu/isa/routines.h"
+ * An input that is not float32, or whose channels each feed several outputs, is first copied into that form,
+ * a task's rows at a time. */
+#include "device/cpu/isa/convolution.h"
 
-enum { DEPTH, HEIGHT, WIDTH };
+/* The most vectors of channels that are summed together, and the sums in flight that hide their latency. */
+#define MOST_VECTORS 4
+#define SUMS 8
 
-/* The padded copy of a band. Smaller ones stay in a nearer cache, but copy more rows twice. */
-#define BAND_BYTES (96 << 10)
+/* A task's results are delivered from the first-level cache, in pieces of about this many. */
+#define DELIVERED_ELEMENTS 2048
 
-/* Beyond this, a copy with a vector per pixel takes more memory than it is worth. */
-#define MAX_BAND_PIXELS (1 << 20)
+#define MOST_COPIED_BYTES (L2_BYTES / 2)
 
-/* Pixels summed together: enough to hide the latency of an addition. */
-#define CHAINS (LANES < 8 ? LANES : 8)
+/* A packed filter is float32 [tap, out channel], with rows of whole vectors. */
+static int64_t row_length(const tn_convolution *c)
+{
+    return tn_round_up(c->out_channels, LANES);
+}
+
+size_t tn_depthwise_filter_bytes(const tn_convolution *c)
+{
+    return (size_t)tn_saturating_multiply(volume(c->kernel), row_length(c) * FLOAT_BYTES);
+}
+
+void tn_pack_depthwise_filter(const tn_convolution *c, void *packed)
+{
+    int64_t taps = volume(c->kernel);
+    if (tn_is_float(c->dtype)) {
+        tn_copy_matrix(packed, row_length(c), &(tn_matrix){c->filter, c->dtype, 1, taps}, taps,
+                       c->out_channels);
+        return;
+    }
+    memset(packed, 0, tn_depthwise_filter_bytes(c));
+    for (int64_t channel = 0; channel < c->out_channels; channel++) {
+        int zero = tn_zero_point_at(&c->filter_zero, channel);
+        for (int64_t tap = 0; tap < taps; tap++)
+            ((float *)packed)[tap * row_length(c) + channel] =
+                (float)(tn_byte_at(c->filter_dtype, c->filter, channel * taps + tap) - zero);
+    }
+}
 
 typedef struct depthwise_job {
     const tn_convolution *convolution;
-    int64_t taps;
-    int64_t pitch; /* pixels in a padded row */
-    int64_t bands, band_rows;
-    int64_t channel_blocks, tasks;
-    int64_t tile_stride;
+    const float *filter;
+    int64_t bands; /* of output rows, in each image */
+    bool copies_input;
     tn_rooms rooms;
-    /* In the shared room, as byte offsets into the padded copy: of each tap, of each input pixel from the
-     * start of a row on, and of each output pixel's first tap. */
-    int64_t tap_offsets, input_offsets, output_offsets;
-    int64_t padded, weights, tile; /* in a worker's room */
+    int64_t sums, input_copy; /* in a worker's room */
 } depthwise_job;
 
-/* The padded pixels that `count` outputs read along an axis. */
-static int64_t extent(const tn_convolution *c, int axis, int64_t count)
+/* The taps along an axis that meet the input, for the output pixel `at`. */
+static tn_span taps_inside(const tn_convolution *c, int axis, int64_t at)
 {
-    return tn_saturating_add(tn_saturating_multiply(count - 1, c->strides[axis]),
-                             tn_saturating_multiply(c->kernel[axis] - 1, c->dilations[axis]) + 1);
+    int64_t start = at * c->strides[axis] - c->padding[axis], dilation = c->dilations[axis];
+    int64_t first = start >= 0 ? 0 : dilation == 1 ? -start : tn_divide_up(-start, dilation);
+    int64_t room = tn_max(c->in[axis] - start, 0), end = dilation == 1 ? room : tn_divide_up(room, dilation);
+    return (tn_span){first, tn_max(tn_min(end, c->kernel[axis]) - first, 0)};
 }
 
-static int64_t padded_width(const tn_convolution *c)
-{
-    return tn_max(extent(c, WIDTH, c->out[WIDTH]), tn_saturating_add(c->padding[WIDTH], c->in[WIDTH]));
-}
+/* Neighbouring output pixels that have the same taps. Distances are in bytes. */
+typedef struct stretch {
+    const char *input, *filter; /* at the first tap */
+    float *out;
+    int64_t tap_rows, tap_columns;
+    int64_t to_next_pixel, to_next_tap, to_next_tap_row;
+    int64_t filter_tap_bytes, filter_row_bytes, out_stride;
+} stretch;
 
-bool tn_suits_depthwise(const tn_convolution *c)
+/* The one vector may be partial, of `lanes` channels. */
+TEMPLATE void sum_pixels(int pixels, int vectors, int64_t lanes, const stretch *s, int64_t pixel,
+                         int64_t channel)
 {
-    bool is_flat = c->in[DEPTH] == 1 && c->out[DEPTH] == 1 && c->kernel[DEPTH] == 1 && c->padding[DEPTH] == 0;
-    return c->in_channels == c->groups && c->out_channels == c->groups && c->groups >= LANES / 4 && is_flat &&
-           c->in[HEIGHT] > 0 && c->in[WIDTH] > 0 && c->kernel[HEIGHT] > 0 && c->kernel[WIDTH] > 0 &&
-           c->padding[WIDTH] >= 0 &&
-           tn_saturating_multiply(extent(c, HEIGHT, 1), padded_width(c)) <= MAX_BAND_PIXELS;
-}
-
-/* Transposes at most LANES pixels of at most LANES planes. */
-TEMPLATE void copy_square(tn_dtype dtype, char *padded, const int32_t *offsets, tn_matrix planes,
-                          int64_t channels, int64_t pixels)
-{
-    vector square[LANES];
-    load_transposed(dtype, square, matrix_transposed(planes), pixels, channels);
-    UNROLLED_FOR (int i = 0; i < LANES; i++)
-        if (i < pixels)
-            vector_store(padded + offsets[i], square[i]);
-}
-
-/* The padding columns stay zero from one band to the next. */
-static void copy_band(const depthwise_job *job, char *padded, tn_matrix planes, int64_t channels,
-                      tn_span band)
-{
-    const tn_convolution *c = job->convolution;
-    int64_t top = band.first * c->strides[HEIGHT] - c->padding[HEIGHT], rows = extent(c, HEIGHT, band.count);
-    int64_t begin = tn_min(tn_max(-top, 0), rows), end = tn_max(tn_min(c->in[HEIGHT] - top, rows), begin);
-    size_t row_bytes = (size_t)job->pitch * sizeof(vector);
-    if (job->bands > 1) {
-        memset(padded, 0, (size_t)begin * row_bytes);
-        memset(padded + (size_t)end * row_bytes, 0, (size_t)(rows - end) * row_bytes);
-    }
-    padded += (size_t)begin * row_bytes;
-    const int32_t *offsets = shared_room(&job->rooms, job->input_offsets);
-    int64_t first = (top + begin) * c->in[WIDTH], bytes = element_bytes(c->dtype);
-    for (int64_t i = 0, count = (end - begin) * c->in[WIDTH]; i < count; i += LANES) {
-        tn_matrix square = planes;
-        square.data += (first + i) * bytes;
-        if (c->dtype == TN_F32 && channels == LANES && i + LANES <= count)
-            copy_square(TN_F32, padded, offsets + i, square, LANES, LANES);
-        else if (c->dtype == TN_F32)
-            copy_square(TN_F32, padded, offsets + i, square, channels, tn_min(count - i, LANES));
-        else
-            copy_square(c->dtype, padded, offsets + i, square, channels, tn_min(count - i, LANES));
-    }
-}
-
-/* Taps are taken `run` at a time, which must then be neighbours: their addresses need no arithmetic. */
-TEMPLATE void sum_pixels(int run, vector sums[CHAINS], const char *padded, const int32_t *pixel_offsets,
-                         const int32_t *tap_offsets, const vector *weights, int64_t taps)
-{
-    UNROLLED_FOR (int i = 0; i < CHAINS; i++)
-        sums[i] = vector_zero();
-    for (int64_t tap = 0; tap < taps; tap += run) {
-        const char *under_tap = padded + tap_offsets[tap];
-        UNROLLED_FOR (int i = 0; i < CHAINS; i++) {
-            const char *pixel = under_tap + pixel_offsets[i];
-            if (run > 1)
-                FORGET_ORIGIN(pixel);
-            UNROLLED_FOR (int j = 0; j < run; j++)
-                sums[i] =
-                    vector_multiply_add(weights[tap + j], vector_load(pixel + j * sizeof(vector)), sums[i]);
+    vector sums[SUMS] = {{0}};
+    const char *row = s->input + pixel * s->to_next_pixel + channel * FLOAT_BYTES;
+    const char *filter_row = s->filter + channel * FLOAT_BYTES;
+    for (int64_t y = s->tap_rows; y > 0; y--, row += s->to_next_tap_row, filter_row += s->filter_row_bytes) {
+        const char *tap = row, *weights = filter_row;
+        for (int64_t x = s->tap_columns; x > 0; x--, tap += s->to_next_tap, weights += s->filter_tap_bytes) {
+            FORGET_ORIGIN(tap);
+            UNROLLED_FOR (int v = 0; v < vectors; v++) {
+                vector weight = vector_load(weights + v * LANES * FLOAT_BYTES);
+                UNROLLED_FOR (int p = 0; p < pixels; p++) {
+                    const char *at = tap + p * s->to_next_pixel + v * LANES * FLOAT_BYTES;
+                    sums[p * vectors + v] = vector_multiply_add(vector_load_first_as(TN_F32, at, lanes),
+                                                                weight, sums[p * vectors + v]);
+                }
+            }
         }
     }
+    UNROLLED_FOR (int p = 0; p < pixels; p++)
+        UNROLLED_FOR (int v = 0; v < vectors; v++)
+            vector_store(s->out + (pixel + p) * s->out_stride + channel + v * LANES, sums[p * vectors + v]);
 }
 
-TEMPLATE void sum_band_by_runs(int run, const depthwise_job *job, float *tile, const char *padded,
-                               const vector *weights, int64_t pixels)
+TEMPLATE void sum_channels(int pixels, const stretch *s, int64_t pixel, int64_t channels)
 {
-    const int32_t *tap_offsets = shared_room(&job->rooms, job->tap_offsets);
-    const int32_t *pixel_offsets = shared_room(&job->rooms, job->output_offsets);
-    int64_t stride = job->tile_stride, taps = job->taps;
-    for (int64_t first = 0; first < pixels; first += LANES) {
-        vector square[LANES];
-        UNROLLED_FOR (int i = 0; i < LANES; i += CHAINS)
-            sum_pixels(run, square + i, padded, pixel_offsets + first + i, tap_offsets, weights,
-                       first + i < pixels ? taps : 0);
-        vector_transpose(square);
-        vector_store_rows(tile + first, stride, square, LANES);
+    const int vectors = SUMS / pixels;
+    int64_t channel = 0;
+    for (; channel + vectors * LANES <= channels; channel += vectors * LANES)
+        sum_pixels(pixels, vectors, LANES, s, pixel, channel);
+    if (vectors > MOST_VECTORS && channel + MOST_VECTORS * LANES <= channels) {
+        sum_pixels(pixels, MOST_VECTORS, LANES, s, pixel, channel);
+        channel += MOST_VECTORS * LANES;
     }
+    for (; channel < channels; channel += LANES)
+        sum_pixels(pixels, 1, tn_min(channels - channel, LANES), s, pixel, channel);
 }
 
-static void sum_band(const depthwise_job *job, float *tile, const char *padded, const vector *weights,
-                     int64_t pixels)
+static void sum_stretch(stretch s, int64_t pixels, int64_t channels)
 {
-    const tn_convolution *c = job->convolution;
-    switch (c->dilations[WIDTH] == 1 ? c->kernel[WIDTH] : 1) {
-    case 3: sum_band_by_runs(3, job, tile, padded, weights, pixels); break;
-    case 5: sum_band_by_runs(5, job, tile, padded, weights, pixels); break;
-    case 7: sum_band_by_runs(7, job, tile, padded, weights, pixels); break;
-    default: sum_band_by_runs(1, job, tile, padded, weights, pixels); break;
-    }
+    int64_t pixel = 0;
+    for (; pixel + 4 <= pixels; pixel += 4)
+        sum_channels(4, &s, pixel, channels);
+    for (; pixel < pixels; pixel++)
+        sum_channels(1, &s, pixel, channels);
 }
 
-static void load_weights(const depthwise_job *job, float *weights, tn_span channels)
+/* Sums of bytes are whole numbers that float32 holds exactly. */
+static void turn_into_integers(float *sums, int64_t count)
 {
-    const tn_convolution *c = job->convolution;
-    /* With one row to each group, a packed filter is dense. */
-    tn_matrix filter = c->packed_filter ? matrix_of_floats(c->packed_filter, job->taps)
-                                        : (tn_matrix){c->filter, c->dtype, job->taps, 1};
-    filter = matrix_transposed(matrix_from(filter, channels.first, 0));
-    tn_copy_matrix(weights, LANES, &filter, job->taps, channels.count);
+    for (int64_t i = 0; i < count; i += LANES)
+        vector_store(sums + i, (vector) __builtin_convertvector(vector_load(sums + i), vector_integers));
 }
 
-static void convolve_bands(void *argument, int64_t index, int worker)
+/* `rows` are the input's float32 rows of this image from `first_row` on, with a channel for each output. */
+static void convolve_row(const depthwise_job *job, const char *rows, int64_t first_row, int64_t image,
+                         int64_t y, int worker)
 {
-    const depthwise_job *job = argument;
     const tn_convolution *c = job->convolution;
-    char *padded = worker_room(&job->rooms, worker, job->padded);
-    float *weights = worker_room(&job->rooms, worker, job->weights),
-          *tile = worker_room(&job->rooms, worker, job->tile);
-    memset(padded, 0, (size_t)(extent(c, HEIGHT, job->band_rows) * job->pitch) * sizeof(vector));
-
-    int64_t width = c->out[WIDTH], plane_pixels = c->out[HEIGHT] * width;
-    tn_matrix input = {c->input, c->dtype, c->in[HEIGHT] * c->in[WIDTH], 1};
-    tn_span share = even_part(c->batch * job->channel_blocks * job->bands, 1, job->tasks, index);
-    for (int64_t i = share.first; i < share.first + share.count; i++) {
-        int64_t block = i / job->bands, row = i % job->bands * job->band_rows;
-        int64_t channel = block % job->channel_blocks * LANES,
-                plane = block / job->channel_blocks * c->groups + channel;
-        tn_span channels = {channel, tn_min(c->groups - channel, LANES)};
-        tn_span band = {row, tn_min(c->out[HEIGHT] - row, job->band_rows)};
-        if (row == 0 || i == share.first)
-            load_weights(job, weights, channels);
-        copy_band(job, padded, matrix_from(input, plane, 0), channels.count, band);
-        sum_band(job, tile, padded, (const vector *)weights, band.count * width);
-        deliver(&c->result,
-                (tn_tile){tile, job->tile_stride, plane * plane_pixels + row * width, plane_pixels,
-                          channels.count, band.count * width},
+    int64_t channels = c->out_channels, pixel_bytes = channels * FLOAT_BYTES, stride = row_length(c);
+    int64_t most_pixels = tn_round_up(tn_divide_up(DELIVERED_ELEMENTS, stride), TILE_ROWS * 2),
+            width = c->out[WIDTH];
+    float *sums = worker_room(&job->rooms, worker, job->sums);
+    tn_span tap_rows = taps_inside(c, HEIGHT, y);
+    int64_t in_y = y * c->strides[HEIGHT] - c->padding[HEIGHT] + tap_rows.first * c->dilations[HEIGHT];
+    int64_t reach = (c->kernel[WIDTH] - 1) * c->dilations[WIDTH],
+            slack = c->in[WIDTH] + c->padding[WIDTH] - reach;
+    int64_t inner_end = tn_divide_up(tn_max(slack, 0), c->strides[WIDTH]);
+    stretch s = {.to_next_pixel = c->strides[WIDTH] * pixel_bytes,
+                 .to_next_tap = c->dilations[WIDTH] * pixel_bytes,
+                 .to_next_tap_row = c->dilations[HEIGHT] * c->in[WIDTH] * pixel_bytes,
+                 .filter_tap_bytes = stride * FLOAT_BYTES,
+                 .filter_row_bytes = c->kernel[WIDTH] * stride * FLOAT_BYTES,
+                 .out_stride = stride};
+    for (int64_t first = 0; first < width; first += most_pixels) {
+        int64_t end = tn_min(first + most_pixels, width),
+                pixel = (image * c->out[HEIGHT] + y) * width + first;
+        for (int64_t x = first, count; x < end; x += count) {
+            tn_span taps = taps_inside(c, WIDTH, x);
+            int64_t in_x = x * c->strides[WIDTH] - c->padding[WIDTH] + taps.first * c->dilations[WIDTH];
+            count = taps.count == c->kernel[WIDTH] ? tn_min(inner_end, end) - x : 1;
+            s.tap_columns = taps.count;
+            s.tap_rows = taps.count ? tap_rows.count : 0;
+            s.input = rows + (s.tap_rows ? ((in_y - first_row) * c->in[WIDTH] + in_x) * pixel_bytes : 0);
+            s.filter =
+                (const char *)(job->filter +
+                               (s.tap_rows ? tap_rows.first * c->kernel[WIDTH] + taps.first : 0) * stride);
+            s.out = sums + (x - first) * stride;
+            sum_stretch(s, count, channels);
+        }
+        if (!tn_is_float(c->dtype))
+            turn_into_integers(sums, (end - first) * stride);
+        deliver(&c->result, (tn_tile){sums, stride, pixel * channels, channels, end - first, channels},
                 worker);
     }
 }
 
-/* Lists a grid of pixels of the padded copy, and fills the list up to whole vectors with the first pixel. */
-static void list_offsets(const depthwise_job *job, int64_t list, int64_t first, int64_t rows, int64_t columns,
-                         const int64_t steps[])
+TEMPLATE vector load_centred(tn_dtype dtype, const char *from, float zero)
 {
-    int32_t *offsets = shared_room(&job->rooms, list);
-    int64_t pitch = job->pitch, row_step = steps[HEIGHT], column_step = steps[WIDTH];
-    for (int64_t y = 0; y < rows; y++)
-        for (int64_t x = 0; x < columns; x++)
-            *offsets++ =
-                (int32_t)((first + y * row_step * pitch + x * column_step) * (int64_t)sizeof(vector));
-    memset(offsets, 0, LANES * sizeof *offsets);
+    return tn_is_float(dtype) ? vector_load_as(dtype, from)
+                              : __builtin_convertvector(vector_load_bytes(dtype, from), vector) - zero;
+}
+
+TEMPLATE void widen_as(tn_dtype dtype, float *out, const char *from, int64_t count, float zero)
+{
+    int64_t size = tn_is_float(dtype) ? element_bytes(dtype) : 1, i = 0;
+    for (; i + LANES <= count; i += LANES)
+        vector_store(out + i, load_centred(dtype, from + i * size, zero));
+    char rest[sizeof(vector)] = {0};
+    memcpy(rest, from + i * size, (size_t)((count - i) * size));
+    vector_store(out + i, load_centred(dtype, rest, zero));
+}
+
+static void copy_input(const tn_convolution *c, float *out, const char *from, int64_t pixels)
+{
+    int64_t count = pixels * c->in_channels, copies = c->out_channels / c->in_channels;
+    float zero = tn_is_float(c->dtype) ? 0 : (float)tn_zero_point_at(&c->input_zero, 0);
+    switch (c->dtype) {
+    case TN_F16: widen_as(TN_F16, out, from, count, zero); break;
+    case TN_BF16: widen_as(TN_BF16, out, from, count, zero); break;
+    case TN_I8: widen_as(TN_I8, out, from, count, zero); break;
+    case TN_U8: widen_as(TN_U8, out, from, count, zero); break;
+    default: widen_as(TN_F32, out, from, count, zero); break;
+    }
+    for (int64_t i = count - 1; copies > 1 && i >= 0; i--) {
+        for (int64_t copy = copies - 1; copy >= 0; copy--)
+            out[i * copies + copy] = out[i];
+    }
+}
+
+static tn_span input_rows_of(const tn_convolution *c, tn_span rows)
+{
+    int64_t first = rows.first * c->strides[HEIGHT] - c->padding[HEIGHT];
+    int64_t end =
+        first + (rows.count - 1) * c->strides[HEIGHT] + (c->kernel[HEIGHT] - 1) * c->dilations[HEIGHT] + 1;
+    first = tn_min(tn_max(first, 0), c->in[HEIGHT]);
+    return (tn_span){first, tn_max(tn_min(end, c->in[HEIGHT]) - first, 0)};
+}
+
+static void convolve_band(void *argument, int64_t index, int worker)
+{
+    const depthwise_job *job = argument;
+    const tn_convolution *c = job->convolution;
+    int64_t image = index / job->bands;
+    tn_span rows = even_part(c->out[HEIGHT], 1, job->bands, index % job->bands),
+            read = input_rows_of(c, rows);
+    const char *input = (const char *)c->input + (image * c->in[HEIGHT] + read.first) * c->in[WIDTH] *
+                                                     c->in_channels * (int64_t)tenon_dtype_size(c->dtype);
+    if (job->copies_input) {
+        float *copy = worker_room(&job->rooms, worker, job->input_copy);
+        copy_input(c, copy, input, read.count * c->in[WIDTH]);
+        input = (const char *)copy;
+    }
+    for (int64_t y = rows.first; y < rows.first + rows.count; y++)
+        convolve_row(job, input, read.first, image, y, worker);
 }
 
 bool tn_convolve_depthwise(const tn_convolution *c, tn_team *team)
 {
-    int64_t height = c->out[HEIGHT], width = c->out[WIDTH];
-    depthwise_job job = {.convolution = c,
-                         .taps = c->kernel[HEIGHT] * c->kernel[WIDTH],
-                         .pitch = padded_width(c),
-                         .channel_blocks = tn_divide_up(c->groups, LANES)};
-    int64_t blocks = c->batch * job.channel_blocks;
-    int threads =
-        threads_for(team, (double)blocks * LANES * (double)(height * width) * 2 * (double)(job.taps + LANES));
-    int64_t spare_rows = BAND_BYTES / (int64_t)sizeof(vector) / job.pitch - extent(c, HEIGHT, 1);
-    int64_t most_rows = tn_max(spare_rows, extent(c, HEIGHT, 1) - 1) / c->strides[HEIGHT] + 1;
-    job.band_rows =
-        tn_divide_up(height, tn_max(tn_divide_up(height, most_rows), tn_divide_up(threads, blocks)));
-    job.bands = tn_divide_up(height, job.band_rows);
-    job.tasks = tn_min(threads, blocks * job.bands);
-    /* An odd number of vectors keeps the tile's rows in different cache sets. */
-    job.tile_stride = (tn_divide_up(job.band_rows * width, LANES) | 1) * LANES;
+    double results = (double)c->batch * (double)volume(c->out) * (double)c->out_channels;
+    int threads = threads_for(team, results * (double)(2 * volume(c->kernel) + WORK_PER_READ));
+    int64_t row_elements = tn_saturating_multiply(c->in[WIDTH], c->out_channels), stride = row_length(c);
+    depthwise_job job = {c, c->packed_filter,
+                         .copies_input = c->dtype != TN_F32 || c->out_channels != c->in_channels};
+    job.bands = threads == 1 ? 1 : tn_divide_up(threads, c->batch);
+    if (job.copies_input)
+        job.bands = tn_max(job.bands, tn_saturating_multiply(c->in[HEIGHT], row_elements) /
+                                          (MOST_COPIED_BYTES / FLOAT_BYTES));
+    job.bands = tn_min(job.bands, c->out[HEIGHT]);
 
-    int64_t padded_rows = extent(c, HEIGHT, job.band_rows), *shared = &job.rooms.shared_bytes;
-    job.tap_offsets = claim_bytes(shared, job.taps + LANES, sizeof(int32_t));
-    job.input_offsets = claim_bytes(shared, padded_rows * c->in[WIDTH] + LANES, sizeof(int32_t));
-    job.output_offsets = claim_bytes(shared, job.band_rows * width + LANES, sizeof(int32_t));
-    job.padded = claim_floats(&job.rooms.worker_bytes, padded_rows * job.pitch, LANES);
-    job.weights = claim_floats(&job.rooms.worker_bytes, job.taps, LANES);
-    job.tile = claim_floats(&job.rooms.worker_bytes, LANES, job.tile_stride);
+    int64_t band_reach = (tn_divide_up(c->out[HEIGHT], job.bands) - 1) * c->strides[HEIGHT] +
+                         (c->kernel[HEIGHT] - 1) * c->dilations[HEIGHT] + 1;
+    int64_t copied =
+        job.copies_input ? tn_saturating_multiply(tn_min(band_reach, c->in[HEIGHT]), row_elements) : 0;
+    int64_t filter =
+        claim_bytes(&job.rooms.shared_bytes, !c->packed_filter, (int64_t)tn_depthwise_filter_bytes(c));
+    job.sums = claim_floats(&job.rooms.worker_bytes, tn_divide_up(DELIVERED_ELEMENTS, stride) + 2 * TILE_ROWS,
+                            stride);
+    job.input_copy = claim_floats(&job.rooms.worker_bytes, 1, tn_saturating_add(copied, LANES));
     if (!reserve_rooms(&job.rooms, team, threads))
         return false;
-    list_offsets(&job, job.tap_offsets, 0, c->kernel[HEIGHT], c->kernel[WIDTH], c->dilations);
-    list_offsets(&job, job.input_offsets, c->padding[WIDTH], padded_rows, c->in[WIDTH], (int64_t[]){1, 1, 1});
-    list_offsets(&job, job.output_offsets, 0, job.band_rows, width, c->strides);
-    run_tasks(team, threads, job.tasks, convolve_bands, &job);
+    if (!c->packed_filter) {
+        job.filter = shared_room(&job.rooms, filter);
+        tn_pack_depthwise_filter(c, shared_room(&job.rooms, filter));
+    }
+    run_tasks(team, threads, c->batch * job.bands, convolve_band, &job);
     return true;
 }

@@ -68,16 +68,16 @@ void tn_pack_matrix(const tn_gemm *gemm, void *packed, tn_thread_pool *pool)
     tn_parallel_for(pool, job.row_blocks * tn_divide_up(gemm->n, PACK_COLUMNS), pack_piece, &job);
 }
 
-static tn_matrix locate_a(const void *source, const tn_block *block, tn_span step)
+static tn_matrix locate_a(const void *source, const tn_product_block *block, tn_span step, char *room)
 {
+    (void)room;
     const tn_gemm *gemm = source;
     return matrix_from(matrix_of_item(gemm, &gemm->a, block->item), block->rows.first, step.first);
 }
 
-static void pack_b(const void *source, const tn_block *block, tn_span step, float *panels,
-                   int64_t panel_stride, void *notes)
+static void pack_b(const void *source, const tn_product_block *block, tn_span step, float *panels,
+                   int64_t panel_stride)
 {
-    (void)notes;
     const tn_gemm *gemm = source;
     tn_matrix b = matrix_from(matrix_of_item(gemm, &gemm->b, block->item), step.first, block->columns.first);
     tn_pack_panels(panels, panel_stride, &b, step.count, block->columns.count);

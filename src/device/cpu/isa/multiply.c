@@ -199,6 +199,9 @@ void tn_multiply_panel(tn_panel_product *product)
         /* The last two tiles share their rows evenly: a very low tile waits on its own additions. */
         int64_t left = product->rows - row;
         rows = left >= 2 * TILE_ROWS ? TILE_ROWS : left > TILE_ROWS ? left / 2 : left;
+        if (product->fetched)
+            fetch_for_delivery(product->fetched, product->first_fetched + row * product->fetched_pitch,
+                               product->fetched_pitch, rows, product->columns);
         kernels[rows].multiply[last_vector](product, row);
     }
 }

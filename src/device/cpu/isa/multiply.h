@@ -3,6 +3,7 @@
 #define TN_DEVICE_CPU_ISA_MULTIPLY_H
 
 #include "device/cpu/isa/matrix.h"
+#include "device/cpu/isa/work.h"
 
 #define tn_multiply_panel TN_FOR_ISA(tn_multiply_panel)
 #define tn_multiply_strip TN_FOR_ISA(tn_multiply_strip)
@@ -34,6 +35,11 @@ typedef struct tn_panel_product {
     int64_t c_stride;
     bool accumulate;
     tn_lookahead lookahead;
+
+    /* If set, each tile first asks for what delivering it will touch. These give the place of c in the
+     * result. */
+    const tn_sink *fetched;
+    int64_t first_fetched, fetched_pitch;
 } tn_panel_product;
 
 /* For a float32 b that is in cache. Advances the lookahead. */

@@ -15,6 +15,21 @@
 /* With few rows the sums are small, and longer runs of b stream better. */
 #define MAX_FLAT_BLOCK_COLUMNS 1536
 
+/* A product with this many rows and no deeper than this is *tall*. Its block's weights stay in the
+ * second-level cache, and its rows are located this many at a time. */
+#define FEWEST_TALL_ROWS 384
+#define MAX_TALL_DEPTH 576
+#define MAX_TALL_WEIGHTS (L2_BYTES / 2 / FLOAT_BYTES)
+#define MAX_TALL_COLUMNS 768
+#define LOCATED_ROWS (8 * TILE_ROWS)
+
+/* Elements that repay a call of the epilogue. */
+#define LEAST_DELIVERY 1536
+
+/* A tall product's task is long enough to repay fetching the weights, and short enough to even out threads.
+ */
+#define TALL_TASK_WORK (2e6 * LANES)
+
 /* So few columns beyond the last whole vector are cheaper as dot products than as one more vector. */
 #define MAX_DOTTED_COLUMNS (LANES / 4)
 
@@ -25,16 +40,36 @@ typedef struct product_job {
     int64_t sums_stride;  /* between rows */
     int64_t panel_stride; /* between the panels of a step */
     tn_rooms rooms;
-    int64_t sums, a_copy, panels, notes; /* offsets in a worker's room */
+    int64_t sums, gathered, a_copy, panels; /* offsets in a worker's room */
 } product_job;
 
-static void deliver_rows(const product_job *job, const tn_block *block, tn_span rows, const float *sums,
-                         int worker)
+static int64_t result_pitch(const tn_product *p)
+{
+    return p->items_are_side_by_side ? p->items * p->n : p->n;
+}
+
+/* The place in the result of a block's element. */
+static int64_t result_index(const tn_product *p, const tn_product_block *block, int64_t row, int64_t column)
+{
+    return block->item * (p->items_are_side_by_side ? p->n : p->m * p->n) +
+           (block->rows.first + row) * result_pitch(p) + block->columns.first + column;
+}
+
+/* `sums` are those of the part's first element. */
+static void deliver_part(const product_job *job, const tn_product_block *block, tn_span rows, tn_span columns,
+                         const float *sums, int worker)
 {
     const tn_product *p = job->product;
-    int64_t first = (block->item * p->m + block->rows.first + rows.first) * p->n + block->columns.first;
-    deliver(&p->result, (tn_tile){sums, job->sums_stride, first, p->n, rows.count, block->columns.count},
+    deliver(&p->result,
+            (tn_tile){sums, job->sums_stride, result_index(p, block, rows.first, columns.first),
+                      result_pitch(p), rows.count, columns.count},
             worker);
+}
+
+static void deliver_rows(const product_job *job, const tn_product_block *block, tn_span rows,
+                         const float *sums, int worker)
+{
+    deliver_part(job, block, rows, (tn_span){0, block->columns.count}, sums, worker);
 }
 
 static tn_span step_at(const product_job *job, int64_t first)
@@ -42,22 +77,25 @@ static tn_span step_at(const product_job *job, int64_t first)
     return (tn_span){first, tn_min(job->depth, job->product->k - first)};
 }
 
-static tn_matrix rows_of_a(const product_job *job, const tn_block *block, tn_span step, int worker)
+static tn_matrix rows_of_a(const product_job *job, const tn_product_block *block, tn_span step, int worker)
 {
-    tn_matrix a = job->product->locate_a(job->product->source, block, step);
+    tn_matrix a = job->product->locate_a(job->product->source, block, step,
+                                         worker_room(&job->rooms, worker, job->gathered));
     return matrix_with_float_rows(a, block->rows.count, step.count,
                                   worker_room(&job->rooms, worker, job->a_copy));
 }
 
 /* The packed panel that starts at `column`, from row `first` on. */
-static tn_matrix packed_panel(const tn_product *p, int64_t column, int64_t first)
+static tn_matrix packed_panel(const tn_product *p, const tn_product_block *block, int64_t column,
+                              int64_t first)
 {
     int64_t offset = (column * p->k + first * PANEL_WIDTH) * element_bytes(p->packed_dtype);
-    return (tn_matrix){p->packed_b + offset, p->packed_dtype, PANEL_WIDTH, 1};
+    return (tn_matrix){p->packed_b + block->item * p->packed_item_bytes + offset, p->packed_dtype,
+                       PANEL_WIDTH, 1};
 }
 
 /* Packed weights and one tile of rows: nothing is reused, so the panels are simply read in order. */
-static void sum_streaming(const product_job *job, const tn_block *block, float *sums, int worker)
+static void sum_streaming(const product_job *job, const tn_product_block *block, float *sums, int worker)
 {
     const tn_product *p = job->product;
     for (int64_t first = 0; first < p->k; first += job->depth) {
@@ -68,7 +106,7 @@ static void sum_streaming(const product_job *job, const tn_block *block, float *
                                  .c_stride = job->sums_stride,
                                  .accumulate = first > 0};
         for (int64_t column = 0; column < block->columns.count; column += PANEL_WIDTH) {
-            part.b = packed_panel(p, block->columns.first + column, first);
+            part.b = packed_panel(p, block, block->columns.first + column, first);
             part.c = sums + column;
             tn_multiply_streamed_panel(&part);
         }
@@ -76,7 +114,8 @@ static void sum_streaming(const product_job *job, const tn_block *block, float *
 }
 
 /* Packed weights and many rows: one step of a panel serves all rows, while the next is fetched. */
-static void sum_by_panels(const product_job *job, const tn_block *block, float *sums, int worker)
+static void sum_and_deliver_by_panels(const product_job *job, const tn_product_block *block, float *sums,
+                                      int worker)
 {
     const tn_product *p = job->product;
     float *widened = worker_room(&job->rooms, worker, job->panels);
@@ -92,15 +131,67 @@ static void sum_by_panels(const product_job *job, const tn_block *block, float *
             int64_t at = block->columns.first + column;
             bool step_ends = column + PANEL_WIDTH >= block->columns.count && first + step.count < p->k;
             tn_matrix next = step_ends
-                                 ? packed_panel(p, block->columns.first, first + step.count)
-                                 : packed_panel(p, at + PANEL_WIDTH,
+                                 ? packed_panel(p, block, block->columns.first, first + step.count)
+                                 : packed_panel(p, block, at + PANEL_WIDTH,
                                                 column + PANEL_WIDTH < block->columns.count ? first : 0);
             part.lookahead = lookahead_over(next.data, job->depth * PANEL_WIDTH * element_bytes(next.dtype),
                                             tiles, step.count);
-            part.b = matrix_with_float_rows(packed_panel(p, at, first), step.count, PANEL_WIDTH, widened);
+            part.b =
+                matrix_with_float_rows(packed_panel(p, block, at, first), step.count, PANEL_WIDTH, widened);
             part.columns = tn_min(block->columns.count - column, PANEL_WIDTH);
             part.c = sums + column;
+            if (first + step.count < p->k) {
+                tn_multiply_panel(&part);
+                continue;
+            }
+            int64_t waiting = column % DELIVERED_COLUMNS;
+            part.c = first == 0 ? sums + waiting : part.c;
+            part.fetched = &p->result;
+            part.first_fetched = result_index(p, block, 0, column);
+            part.fetched_pitch = result_pitch(p);
             tn_multiply_panel(&part);
+            if (waiting + PANEL_WIDTH == DELIVERED_COLUMNS || column + PANEL_WIDTH >= block->columns.count)
+                deliver_part(job, block, (tn_span){0, part.rows},
+                             (tn_span){column - waiting, waiting + part.columns}, part.c - waiting, worker);
+        }
+    }
+}
+
+/* Packed weights and very many rows. It is then the rows and the result that come from afar, so each strip of
+ * rows crosses all the panels while the next strip, and its own place in the result, are fetched. */
+static void sum_and_deliver_tall(const product_job *job, const tn_product_block *block, float *sums,
+                                 int worker)
+{
+    const tn_product *p = job->product;
+    int64_t columns = block->columns.count, panel_count = tn_divide_up(columns, PANEL_WIDTH);
+    tn_matrix panels =
+        matrix_with_float_rows(packed_panel(p, block, block->columns.first, 0), panel_count * p->k,
+                               PANEL_WIDTH, worker_room(&job->rooms, worker, job->panels));
+    tn_panel_product part = {
+        .depth = p->k, .c_stride = job->sums_stride, .fetched = &p->result, .fetched_pitch = result_pitch(p)};
+    uintptr_t ahead_step = lookahead_over(NULL, TILE_ROWS * p->k * FLOAT_BYTES, panel_count, p->k).step;
+    for (int64_t first = 0; first < block->rows.count; first += LOCATED_ROWS) {
+        tn_product_block group = *block;
+        group.rows = (tn_span){block->rows.first + first, tn_min(block->rows.count - first, LOCATED_ROWS)};
+        tn_matrix a = rows_of_a(job, &group, (tn_span){0, p->k}, worker);
+        for (int64_t row = 0, waiting = 0; row < group.rows.count; row += TILE_ROWS) {
+            part.rows = tn_min(group.rows.count - row, TILE_ROWS);
+            part.a = matrix_from(a, row, 0);
+            if (!p->gathers_a && a.row_stride == p->k)
+                part.lookahead = (tn_lookahead){
+                    (uintptr_t)part.a.data + (uintptr_t)(TILE_ROWS * p->k * FLOAT_BYTES), ahead_step};
+            for (int64_t column = 0; column < columns; column += PANEL_WIDTH) {
+                part.b = matrix_from(panels, column / PANEL_WIDTH * p->k, 0);
+                part.columns = tn_min(columns - column, PANEL_WIDTH);
+                part.c = sums + waiting * job->sums_stride + column;
+                part.first_fetched = result_index(p, &group, row, column);
+                tn_multiply_panel(&part);
+            }
+            waiting += part.rows;
+            if (waiting * columns >= LEAST_DELIVERY || row + TILE_ROWS >= group.rows.count) {
+                deliver_rows(job, &group, (tn_span){row + part.rows - waiting, waiting}, sums, worker);
+                waiting = 0;
+            }
         }
     }
 }
@@ -135,32 +226,23 @@ static void sum_dotted_columns(const dotted_columns *dotted, const tn_panel_prod
 
 /* b is packed here, a step at a time. Each strip of rows then crosses all its panels, and after the last
  * step is delivered at once, from the first-level cache. */
-static void sum_and_deliver_by_strips(const product_job *job, const tn_block *block, float *sums, int worker)
+static void sum_and_deliver_by_strips(const product_job *job, const tn_product_block *block, float *sums,
+                                      int worker)
 {
     const tn_product *p = job->product;
     float *panels = worker_room(&job->rooms, worker, job->panels);
     dotted_columns dotted;
     for (int64_t first = 0; first < p->k; first += job->depth) {
         tn_span step = step_at(job, first), next_step = step_at(job, first + step.count);
-        p->pack_b(p->source, block, step, panels, job->panel_stride,
-                  worker_room(&job->rooms, worker, job->notes));
+        p->pack_b(p->source, block, step, panels, job->panel_stride);
         extract_dotted_columns(&dotted, panels, job->panel_stride, block->columns.count, step.count);
         tn_matrix a = rows_of_a(job, block, step, worker);
         tn_panel_product part = {.depth = step.count, .c_stride = job->sums_stride, .accumulate = first > 0};
-        int64_t panel_count = tn_max(tn_divide_up(dotted.first, PANEL_WIDTH), 1);
-        tn_lookahead ahead =
-            lookahead_over(NULL, TILE_ROWS * step.count * FLOAT_BYTES, panel_count, step.count);
 
         for (int64_t row = 0; row < block->rows.count; row += TILE_ROWS) {
             float *strip = job->depth == p->k ? sums : sums + row * job->sums_stride;
             part.rows = tn_min(block->rows.count - row, TILE_ROWS);
             part.a = matrix_from(a, row, 0);
-            if (p->a_is_packed) {
-                bool step_ends = row + TILE_ROWS >= block->rows.count && next_step.count > 0;
-                tn_matrix next =
-                    step_ends ? p->locate_a(p->source, block, next_step) : matrix_from(part.a, part.rows, 0);
-                part.lookahead = (tn_lookahead){(uintptr_t)next.data, ahead.step};
-            }
             for (int64_t column = 0; column < dotted.first; column += PANEL_WIDTH) {
                 part.b = matrix_of_floats(panels + column / PANEL_WIDTH * job->panel_stride, PANEL_WIDTH);
                 part.columns = tn_min(dotted.first - column, PANEL_WIDTH);
@@ -179,6 +261,11 @@ static bool is_streamed(const tn_product *p)
     return p->packed_b && p->m <= TILE_ROWS;
 }
 
+static bool is_tall(const tn_product *p)
+{
+    return p->packed_b && p->m >= FEWEST_TALL_ROWS && p->k > 0 && p->k <= MAX_TALL_DEPTH;
+}
+
 /* Columns that pack_b() supplies can be divided more finely than whole panels. */
 static int64_t column_unit(const tn_product *p)
 {
@@ -189,24 +276,38 @@ static void compute_block(void *argument, int64_t index, int worker)
 {
     const product_job *job = argument;
     const tn_product *p = job->product;
-    tn_block block = {
+    tn_product_block block = {
         .item = index / (job->row_blocks * job->column_blocks),
         .rows = even_part(p->m, TILE_ROWS, job->row_blocks, index % job->row_blocks),
         .columns =
             even_part(p->n, column_unit(p), job->column_blocks, index / job->row_blocks % job->column_blocks),
     };
     float *sums = worker_room(&job->rooms, worker, job->sums);
-    if (p->k > 0 && !p->packed_b) {
+    if (p->k == 0 || is_streamed(p)) {
+        if (p->k == 0)
+            memset(sums, 0, (size_t)(block.rows.count * job->sums_stride) * sizeof *sums);
+        else
+            sum_streaming(job, &block, sums, worker);
+        deliver_rows(job, &block, (tn_span){0, block.rows.count}, sums, worker);
+    } else if (!p->packed_b) {
         sum_and_deliver_by_strips(job, &block, sums, worker);
-        return;
+    } else if (is_tall(p)) {
+        sum_and_deliver_tall(job, &block, sums, worker);
+    } else {
+        sum_and_deliver_by_panels(job, &block, sums, worker);
     }
-    if (p->k == 0)
-        memset(sums, 0, (size_t)(block.rows.count * job->sums_stride) * sizeof *sums);
-    else if (is_streamed(p))
-        sum_streaming(job, &block, sums, worker);
-    else
-        sum_by_panels(job, &block, sums, worker);
-    deliver_rows(job, &block, (tn_span){0, block.rows.count}, sums, worker);
+}
+
+static void choose_tall_blocks(product_job *job, int threads)
+{
+    const tn_product *p = job->product;
+    int64_t panels = tn_divide_up(p->n, PANEL_WIDTH), groups = tn_divide_up(p->m, LOCATED_ROWS);
+    job->column_blocks =
+        tn_divide_up(panels, tn_max(tn_min(MAX_TALL_WEIGHTS / p->k, MAX_TALL_COLUMNS) / PANEL_WIDTH, 1));
+    job->column_blocks = tn_min(tn_max(job->column_blocks, threads / (p->items * groups)), panels);
+    double work = (double)p->m * (double)p->n * (double)p->k / (double)job->column_blocks;
+    int64_t wanted = threads == 1 ? 1 : tn_round_up((int64_t)(work / TALL_TASK_WORK) + 1, threads);
+    job->row_blocks = tn_min(wanted, groups);
 }
 
 /* Of the divisions whose blocks fit the cache, finds the one whose busiest thread has the least to do.
@@ -253,10 +354,10 @@ bool tn_run_product(const tn_product *p, tn_team *team)
         return true;
     int threads = threads_for(team, (double)p->items * (double)(p->m + WORK_PER_READ) * (double)p->n *
                                         (double)(p->k + WORK_PER_READ));
-    product_job job = {.product = p, .depth = is_streamed(p) ? p->k : step_depth(p->k)};
-    choose_blocks(&job, threads);
+    product_job job = {.product = p, .depth = is_streamed(p) || is_tall(p) ? p->k : step_depth(p->k)};
+    (is_tall(p) ? choose_tall_blocks : choose_blocks)(&job, threads);
 
-    int64_t rows = even_part(p->m, TILE_ROWS, job.row_blocks, 0).count;
+    int64_t rows = is_tall(p) ? LOCATED_ROWS : even_part(p->m, TILE_ROWS, job.row_blocks, 0).count;
     int64_t columns = even_part(p->n, column_unit(p), job.column_blocks, 0).count,
             panels = tn_divide_up(columns, PANEL_WIDTH);
     int64_t *room = &job.rooms.worker_bytes;
@@ -264,8 +365,12 @@ bool tn_run_product(const tn_product *p, tn_team *team)
     job.panel_stride = job.depth * PANEL_WIDTH + LANES;
     job.sums = claim_floats(room, rows, job.sums_stride);
     job.a_copy = claim_floats(room, rows, tn_round_up(job.depth, LANES));
-    job.panels = claim_floats(room, is_streamed(p) ? 0 : p->packed_b ? 1 : panels, job.panel_stride);
-    job.notes = claim_bytes(room, panels, p->note_bytes_per_panel);
+    job.panels = claim_floats(room,
+                              is_streamed(p)               ? 0
+                              : p->packed_b && !is_tall(p) ? 1
+                                                           : panels,
+                              job.panel_stride);
+    job.gathered = claim_floats(room, p->gathers_a ? rows : 0, gathered_stride(job.depth));
     if (!reserve_rooms(&job.rooms, team, threads))
         return false;
     run_tasks(team, threads, p->items * job.row_blocks * job.column_blocks, compute_block, &job);

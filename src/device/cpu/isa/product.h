@@ -11,10 +11,19 @@
 /* The inner axis is summed in steps of at most this. */
 #define MAX_STEP_DEPTH 256
 
+/* Panels are delivered this many columns at a time, while they and what was fetched for them are in cache. */
+#define DELIVERED_COLUMNS ((63 / PANEL_WIDTH + 1) * PANEL_WIDTH)
+
 /* The depth of every step but the last, which is at most that. */
 static inline int64_t step_depth(int64_t k)
 {
     return k <= MAX_STEP_DEPTH ? k : tn_round_up(tn_divide_up(k, tn_divide_up(k, MAX_STEP_DEPTH)), LANES);
+}
+
+/* Between gathered rows, in elements. The slack also keeps them out of each other's sets in the cache. */
+static inline int64_t gathered_stride(int64_t depth)
+{
+    return tn_round_up(depth, LANES) + LINE_BYTES / 2;
 }
 
 static inline tn_matrix first_matrix(const tn_matrices *stack)
@@ -31,30 +40,30 @@ static inline tn_matrix matrix_of_item(const tn_gemm *gemm, const tn_matrices *s
 }
 
 /* The part of one product that a task computes. */
-typedef struct tn_block {
+typedef struct tn_product_block {
     int64_t item;
     tn_span rows, columns;
-} tn_block;
+} tn_product_block;
 
 /* result[item, m, n] = a[item, m, k] · b[item, k, n] */
 typedef struct tn_product {
     int64_t items, m, n, k;
     const void *source;
 
-    /* Where the block's rows of `a` lie, for one step. */
-    tn_matrix (*locate_a)(const void *source, const tn_block *block, tn_span step);
-    bool a_is_packed; /* a step's rows are contiguous float32, and probably not in cache */
+    /* Where the block's rows of `a` lie, for one step. If it gathers them, it has `room` for that. */
+    tn_matrix (*locate_a)(const void *source, const tn_product_block *block, tn_span step, char *room);
+    bool gathers_a;
 
-    /* Either b is packed already, as whole panels of all k rows, the same for every item... */
+    /* Either b is packed already, as whole panels of all k rows... */
     const char *packed_b;
     tn_dtype packed_dtype;
+    int64_t packed_item_bytes;
 
-    /* ...or this packs the block's columns for one step. It may write a vector beyond each panel. `notes`
-     * is memory that lasts through the steps of one block, which come in order. */
-    void (*pack_b)(const void *source, const tn_block *block, tn_span step, float *panels,
-                   int64_t panel_stride, void *notes);
-    int64_t note_bytes_per_panel;
+    /* ...or this packs the block's columns for one step. It may write a vector beyond each panel. */
+    void (*pack_b)(const void *source, const tn_product_block *block, tn_span step, float *panels,
+                   int64_t panel_stride);
 
+    bool items_are_side_by_side; /* so that the result is [m, item, n] */
     tn_sink result;
 } tn_product;
 

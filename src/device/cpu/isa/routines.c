@@ -2,12 +2,9 @@
 #include "device/cpu/isa/routines.h"
 
 const tn_heavy_routines TN_FOR_ISA(tn_heavy_routines) = {
-    .packed_matrix_bytes = tn_packed_matrix_bytes,
-    .pack_matrix = tn_pack_matrix,
-    .gemm = tn_run_gemm,
-    .packed_filter_bytes = tn_packed_filter_bytes,
-    .pack_filter = tn_pack_filter,
-    .convolve = tn_convolve,
+    .floats = {tn_packed_matrix_bytes, tn_pack_matrix, tn_run_gemm, tn_packed_filter_bytes, tn_pack_filter,
+               tn_convolve},
+    .block_gemm = tn_run_block_gemm,
     .attend = tn_attend,
     .differentiate_attention = tn_differentiate_attention,
 };

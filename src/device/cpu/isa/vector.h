@@ -28,6 +28,7 @@
 #endif
 
 #define FLOAT_BYTES ((int64_t)sizeof(float))
+#define VECTOR_BYTES ((int64_t)sizeof(vector))
 #define LINE_BYTES 64
 #define SIGN_BIT 0x80000000u
 

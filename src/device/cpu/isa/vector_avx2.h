@@ -14,6 +14,7 @@
 
 typedef float vector __attribute__((vector_size(32)));
 typedef uint32_t vector_bits __attribute__((vector_size(32)));
+typedef int32_t vector_integers __attribute__((vector_size(32)));
 typedef vector vector_mask;
 
 TEMPLATE vector vector_of(float x)
@@ -135,6 +136,24 @@ TEMPLATE vector vector_load_f16(const void *from)
 TEMPLATE void vector_store_f16(void *to, vector value)
 {
     _mm_storeu_si128(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+TEMPLATE vector vector_round(vector x)
+{
+    return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+
+TEMPLATE vector_integers vector_load_bytes(tn_dtype dtype, const void *from)
+{
+    __m128i bytes = _mm_loadl_epi64(from);
+    return (vector_integers)(dtype == TN_I8 ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+}
+
+TEMPLATE void vector_store_low_bytes(void *to, vector_bits bits)
+{
+    __m256i fours = _mm256_shuffle_epi8((__m256i)bits, _mm256_set1_epi32(0x0c080400));
+    _mm_storel_epi64(to,
+                     _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1)));
 }
 
 #endif

@@ -13,6 +13,7 @@
 
 typedef float vector __attribute__((vector_size(64)));
 typedef uint32_t vector_bits __attribute__((vector_size(64)));
+typedef int32_t vector_integers __attribute__((vector_size(64)));
 typedef __mmask16 vector_mask;
 
 TEMPLATE vector vector_of(float x)
@@ -149,6 +150,22 @@ TEMPLATE vector vector_load_f16(const void *from)
 TEMPLATE void vector_store_f16(void *to, vector value)
 {
     _mm256_storeu_si256(to, _mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+TEMPLATE vector vector_round(vector x)
+{
+    return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+
+TEMPLATE vector_integers vector_load_bytes(tn_dtype dtype, const void *from)
+{
+    __m128i bytes = _mm_loadu_si128(from);
+    return (vector_integers)(dtype == TN_I8 ? _mm512_cvtepi8_epi32(bytes) : _mm512_cvtepu8_epi32(bytes));
+}
+
+TEMPLATE void vector_store_low_bytes(void *to, vector_bits bits)
+{
+    _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)bits));
 }
 
 #endif

@@ -16,6 +16,7 @@
 
 typedef float32x4_t vector;
 typedef uint32x4_t vector_bits;
+typedef int32x4_t vector_integers;
 typedef uint32x4_t vector_mask;
 
 TEMPLATE vector vector_of(float x)
@@ -156,6 +157,26 @@ TEMPLATE vector vector_load_f16(const void *from)
 TEMPLATE void vector_store_f16(void *to, vector value)
 {
     vst1_u8(to, (uint8x8_t)vcvt_f16_f32(value));
+}
+
+TEMPLATE vector vector_round(vector x)
+{
+    return vrndnq_f32(x);
+}
+
+TEMPLATE vector_integers vector_load_bytes(tn_dtype dtype, const void *from)
+{
+    uint32_t four;
+    memcpy(&four, from, sizeof four);
+    uint8x8_t bytes = (uint8x8_t)vdup_n_u32(four);
+    return vmovl_s16(vget_low_s16(dtype == TN_I8 ? vmovl_s8((int8x8_t)bytes) : (int16x8_t)vmovl_u8(bytes)));
+}
+
+TEMPLATE void vector_store_low_bytes(void *to, vector_bits bits)
+{
+    uint16x4_t halves = vmovn_u32(bits);
+    uint32_t four = vget_lane_u32((uint32x2_t)vmovn_u16(vcombine_u16(halves, halves)), 0);
+    memcpy(to, &four, sizeof four);
 }
 
 #endif

@@ -19,6 +19,7 @@
 
 typedef float vector __attribute__((vector_size(16)));
 typedef uint32_t vector_bits __attribute__((vector_size(16)));
+typedef int32_t vector_integers __attribute__((vector_size(16)));
 typedef int32_t vector_mask __attribute__((vector_size(16)));
 typedef uint16_t vector_halves __attribute__((vector_size(8)));
 
@@ -176,6 +177,29 @@ TEMPLATE void vector_store_f16(void *to, vector value)
     vector half = vector_select((vector)magnitude < 0x1p-14f, (vector)subnormal, (vector)normal);
     half = vector_select((vector)magnitude < 0x1p16f, half, (vector)infinity_or_nan);
     vector_store_low_halves(to, (vector_bits)half | (bits >> 16 & 0x8000));
+}
+
+/* To the nearest whole number, and ties to even. Adding 2^23 leaves no room for a fraction. */
+TEMPLATE vector vector_round(vector x)
+{
+    vector magnitude = (vector)((vector_bits)x & 0x7fffffff), whole = magnitude + 0x1p23f - 0x1p23f;
+    return vector_select(magnitude < 0x1p23f, (vector)((vector_bits)whole | ((vector_bits)x & 0x80000000)),
+                         x);
+}
+
+/* A byte for each lane, which is int8 or uint8. */
+TEMPLATE vector_integers vector_load_bytes(tn_dtype dtype, const void *from)
+{
+    const int8_t *i = from;
+    const uint8_t *u = from;
+    return dtype == TN_I8 ? (vector_integers){i[0], i[1], i[2], i[3]}
+                          : (vector_integers){u[0], u[1], u[2], u[3]};
+}
+
+TEMPLATE void vector_store_low_bytes(void *to, vector_bits bits)
+{
+    UNROLLED_FOR (int i = 0; i < LANES; i++)
+        ((uint8_t *)to)[i] = (uint8_t)bits[i];
 }
 
 #endif

@@ -81,6 +81,20 @@ static inline void *worker_room(const tn_rooms *rooms, int worker, int64_t offse
     return rooms->memory + rooms->shared_bytes + worker * rooms->worker_bytes + offset;
 }
 
+/* Asks for what delivering a tile, of which only the place is given, will read and write. */
+static inline void fetch_for_delivery(const tn_sink *sink, int64_t first, int64_t pitch, int64_t rows,
+                                      int64_t columns)
+{
+    for (int i = 0; i < sink->array_count; i++) {
+        int64_t size = sink->arrays[i].element_size;
+        uintptr_t address = (uintptr_t)sink->arrays[i].data + (uintptr_t)(first * size);
+        for (int64_t row = 0; row < rows; row++, address += (uintptr_t)(pitch * size)) {
+            for (int64_t byte = 0; byte < columns * size; byte += LINE_BYTES)
+                prefetch_to_l2(address + (uintptr_t)byte);
+        }
+    }
+}
+
 static inline void deliver(const tn_sink *sink, tn_tile tile, int worker)
 {
     /* Whole rows that follow one another are cheaper to take as one. */

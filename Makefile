@@ -27,6 +27,8 @@ export TENON_COMMAND := $(CURDIR)/build/test/tenon
 # Without cached bytecode, each process spends seconds compiling its imports: over ten for PyTorch.
 unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX := $(CURDIR)/build/bytecode
+# ONNX Runtime would report each session to its makers.
+export ORT_DISABLE_TELEMETRY := 1
 MAKEFLAGS += --no-print-directory
 
 .PHONY: demo train test quick extra sanitize threads arm lint bench docs models test-build sanitize-build clean

@@ -195,9 +195,10 @@ def test_pkg_config_gives_the_flags(libraries, tmp_path, static):
     flags = ask("--cflags", "--libs", *["--static"] * static)
     if static:
         flags[flags.index("-ltenon")] = "-l:libtenon.a"
+    else:
+        flags.append(f"-Wl,-rpath,{ask('--variable=libdir')[0]}")
     run("cc", EXAMPLE.with_suffix(".c"), *flags, cwd=tmp_path)
-    path = "" if static else libraries
-    assert "Tenon's loss" in run(tmp_path / "a.out", cwd=EXAMPLE, LD_LIBRARY_PATH=path)
+    assert "Tenon's loss" in run(tmp_path / "a.out", cwd=EXAMPLE)
 
 
 @pytest.mark.parametrize("language", [("cc", "-xc", "-std=c99"), ("c++", "-xc++", "-std=c++11")])

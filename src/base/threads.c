@@ -1,4 +1,5 @@
-/* A job's tasks are dealt like cards into *shares*, one for each worker. A worker claims the tasks of its own
+/* A job's tasks are cut into *shares* of neighbours, one for each worker, so that a worker tends to read
+ * what it wrote in the job before. A worker claims the tasks of its own
  * share, and then whatever is left in the others. A share lies in a cache line of its own, which its worker
  * watches between jobs, so starting a job and claiming a task contend with nobody until the job's end.
  *
@@ -37,7 +38,7 @@ typedef struct deal {
     tn_task *task;
     void *job;
     int64_t task_count;
-    int share_count; /* share s has the tasks s, s + share_count, ... */
+    int share_count;
 } deal;
 
 /* The caller is worker 0. */
@@ -170,11 +171,13 @@ static void run_share(tn_thread_pool *pool, int share, int worker_index)
         return;
     deal dealt = owner->dealt;
     int64_t size = owner->share_size;
+    int64_t first =
+        share * (dealt.task_count / dealt.share_count) + tn_min(share, dealt.task_count % dealt.share_count);
     /* This falls to whoever starts a share, so that an absent owner leaves nobody asleep. */
     if (left == size)
         wake_below(pool, share, dealt.share_count);
     for (; left > 0; left = claim(owner), finished++)
-        dealt.task(dealt.job, share + (size - left) * dealt.share_count, worker_index);
+        dealt.task(dealt.job, first + size - left, worker_index);
     if (atomic_fetch_sub(&pool->unfinished, finished) == finished)
         wake(&pool->workers[0]);
 }

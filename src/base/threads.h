@@ -20,8 +20,8 @@ int tn_thread_count(const tn_thread_pool *pool);
 /* `worker` is below the pool's thread count, and no two tasks of one job run at once with the same. */
 typedef void tn_task(void *job, int64_t index, int worker);
 
-/* Runs task(job, 0 .. task_count - 1) and waits for them all. They start in about that order. Worker w
- * prefers the tasks w, w + threads, ..., but takes any when it is free: so a result must not depend on
+/* Runs task(job, 0 .. task_count - 1) and waits for them all. Worker w prefers the wth of as many even
+ * ranges as there are threads, in order, but takes any when it is free: so a result must not depend on
  * `worker` or on the order, and no task may wait for another. If the pool is serving another caller, the
  * calling thread does every task itself. In a forked child, the first job starts the workers again. */
 void tn_parallel_for(tn_thread_pool *pool, int64_t task_count, tn_task *task, void *job);

@@ -16,8 +16,12 @@ from tests.zoo.data_sets import check_case
 AVAILABLE = instruction_sets.available()
 # What each needs, in the words of /proc/cpuinfo.
 FEATURES = {
+    "avx512bf16": {"avx512bw", "avx512_vnni", "avx512_bf16"},
+    "avx512vnni": {"avx512bw", "avx512_vnni"},
     "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
+    "avxvnni": {"avx_vnni"},
     "avx2": {"avx2", "fma"},
+    "neondot": {"asimddp"},
     "neon": {"asimd"},
     "portable": set(),
 }

@@ -125,6 +125,7 @@ tn_sink tn_chain_sink(tn_bound_chain *bound)
                                                                         bound->accesses[link->index].strides))
             continue;
         sink.arrays[sink.array_count].data = bound->accesses[link->index].data;
+        sink.arrays[sink.array_count].is_written = link->kind >= TN_LINK_STORE;
         sink.arrays[sink.array_count++].element_size = link->element_size;
     }
     return sink;

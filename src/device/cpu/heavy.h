@@ -36,6 +36,7 @@ typedef struct tn_sink {
     struct {
         const void *data;
         int64_t element_size;
+        bool is_written;
     } arrays[TN_MAX_SINK_ARRAYS];
 } tn_sink;
 

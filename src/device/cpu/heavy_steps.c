@@ -78,6 +78,8 @@ static tn_sink sink_of(tn_bound_script *epilogue)
             continue;
         int64_t size = (int64_t)tenon_dtype_size(epilogue->script->places.items[p].instruction->dtype);
         sink.arrays[sink.array_count].data = place->memory + place->offset * size;
+        sink.arrays[sink.array_count].is_written =
+            epilogue->script->places.items[p].instruction->kind == TN_DO_STORE;
         sink.arrays[sink.array_count++].element_size = size;
     }
     return sink;
@@ -154,7 +156,7 @@ bool tn_cpu_run_heavy(tn_cpu_stream *stream, const tn_step *step, const tn_frame
     if (!prepared->epilogue)
         return run(stream, step, frame,
                    (tn_sink){frame->buffers[step->result], .array_count = 1,
-                             .arrays = {{frame->buffers[step->result], sizeof(float)}}});
+                             .arrays = {{frame->buffers[step->result], sizeof(float), true}}});
 
     tn_bound_chain chain;
     if (tn_cpu_bind_chain(stream->cpu, prepared->epilogue, frame, &chain))

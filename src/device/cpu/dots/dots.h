@@ -55,7 +55,11 @@ TEMPLATE vector_bits add_dots(vector_bits sums, vector_bits left, vector_bits ri
 
 TEMPLATE vector_bits add_code_dots(vector_bits sums, vector_bits codes, vector_bits bytes)
 {
-    return (vector_bits)WIDE(add_epi16)((native)sums, WIDE(maddubs_epi16)((native)codes, (native)bytes));
+    vector_bits dots;
+    __asm__ volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+                     : "+" REGISTER(sums), "=&" REGISTER(dots)
+                     : REGISTER(codes), REGISTER(bytes));
+    return sums;
 }
 
 TEMPLATE vector_bits code_totals(vector_bits sums)

@@ -31,6 +31,18 @@ typedef struct rounded_job {
 
 /* ---- Rounding ---- */
 
+/* Of 8 bytes, by swapping the middle two of each four, and then the middle two pairs. */
+TEMPLATE void put_evens_first(int8_t *out, const int8_t *bytes)
+{
+    uint64_t x;
+    memcpy(&x, bytes, sizeof x);
+    uint64_t change = (x ^ x >> 8) & 0x0000ff000000ff00;
+    x ^= change ^ change << 8;
+    change = (x ^ x >> 16) & 0x00000000ffff0000;
+    x ^= change ^ change << 16;
+    memcpy(out, &x, sizeof x);
+}
+
 /* A piece with an infinity or a NaN gets a scale of NaN. */
 TEMPLATE void round_piece(int size, piece *out, const float *x)
 {
@@ -49,8 +61,7 @@ TEMPLATE void round_piece(int size, piece *out, const float *x)
         total += steps;
     }
     for (int word = 0; word < size; word += WORD_CODES)
-        UNROLLED_FOR (int i = 0; i < WORD_CODES; i++)
-            out->bytes[word + i] = bytes[word + i % 4 * 2 + i / 4];
+        put_evens_first(out->bytes + word, bytes + word);
     out->scale = is_finite ? scale : __builtin_nanf("");
     out->minus_total = -vector_sum_lanes(total)[0];
 }

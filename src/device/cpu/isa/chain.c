@@ -11,9 +11,11 @@
 /* Longer rows are taken one at a time, which memory streams better. */
 #define LONGEST_TALL_ROW 1024
 
-/* Chunks of one shape, side by side. */
+#define REVISITED_ELEMENTS 2048
+
+/* Chunks of one shape: `count` side by side, in each of some *bands* of rows. */
 typedef struct series {
-    int64_t row, column, count;
+    int64_t row, column, bands, count;
     int pairs;
     bool is_tall;
     int lanes; /* PAIR_COLUMNS; or at most LANES, and the second vector of each pair then repeats the first */
@@ -33,7 +35,7 @@ typedef enum staging { NOT_STAGED, STAGED_IN, STAGED_OUT, STAGED_REPEATED } stag
 /* A link, as a series runs it. */
 typedef struct action {
     spacing operand;
-    int64_t to_next_chunk;
+    int64_t to_next_chunk, to_next_band; /* the latter from beyond a band's last chunk */
     int code;
     staging staging;
 } action;
@@ -113,14 +115,15 @@ static action action_of(const tn_link *link, const tn_link_place *place, const s
                         chunk_vectors *temporaries)
 {
     if (link->source == TN_FROM_TEMPORARY)
-        return (action){
-            {(char *)temporaries[link->index], VECTOR_BYTES, 2 * VECTOR_BYTES}, 0, CODE((int)link->kind)};
+        return (action){{(char *)temporaries[link->index], VECTOR_BYTES, 2 * VECTOR_BYTES},
+                        .code = CODE((int)link->kind)};
     bool repeats = place->column_bytes == 0;
     int64_t pair_bytes = PAIR_COLUMNS * place->column_bytes;
     action a = {{place->data + c->row * place->row_bytes + c->column * place->column_bytes,
                  c->lanes > LANES ? pair_bytes / 2 : 0, c->is_tall ? place->row_bytes : pair_bytes},
                 c->is_tall ? pair_bytes : c->pairs * pair_bytes,
-                CODE((int)link->kind) + repeats};
+                .code = CODE((int)link->kind) + repeats};
+    a.to_next_band = (c->is_tall ? c->pairs : 1) * place->row_bytes - c->count * a.to_next_chunk;
     if (c->lanes < LANES && !repeats)
         a.staging = link->kind >= TN_LINK_STORE ? STAGED_OUT : STAGED_IN;
     else if (repeats && link->source == TN_FROM_ACCESS && link->element_size < FLOAT_BYTES)
@@ -192,38 +195,49 @@ TEMPLATE void run_chunk(const tn_link *links, action *actions, int count, int pa
     }
 }
 
-static void run_series(const tn_chain *chain, const tn_link_place *places, series c)
+static void run_series(const tn_chain *chain, const tn_link_place *places, const series *c)
 {
     /* The last is for operands that are not whole vectors where they lie. */
     chunk_vectors temporaries[TN_MAX_CHAIN_TEMPORARIES + 1];
     action actions[TN_MAX_LINKS];
-    if (c.lanes < LANES)
+    if (c->lanes < LANES)
         memset(temporaries[TN_MAX_CHAIN_TEMPORARIES], 0, sizeof *temporaries);
     for (int i = 0; i < chain->links.count; i++)
-        actions[i] = action_of(&chain->links.items[i], &places[i], &c, temporaries);
-    for (; c.count > 0; c.count--)
-        run_chunk(chain->links.items, actions, chain->links.count, c.pairs, c.lanes,
-                  temporaries[TN_MAX_CHAIN_TEMPORARIES]);
+        actions[i] = action_of(&chain->links.items[i], &places[i], c, temporaries);
+    for (int64_t band = 0; band < c->bands; band++) {
+        for (int i = 0; band > 0 && i < chain->links.count; i++)
+            actions[i].operand.first += actions[i].to_next_band;
+        for (int64_t left = c->count; left > 0; left--)
+            run_chunk(chain->links.items, actions, chain->links.count, c->pairs, c->lanes,
+                      temporaries[TN_MAX_CHAIN_TEMPORARIES]);
+    }
+}
+
+static void run_bands(const tn_chain *chain, const tn_link_place *places, int64_t row, int64_t bands,
+                      int height, int64_t columns)
+{
+    int64_t pairs = columns / PAIR_COLUMNS, rest = pairs % PAIRS, rows = bands * height;
+    bool is_tall = pairs < height || (height == PAIRS && columns <= LONGEST_TALL_ROW) ||
+                   (2 * height > PAIRS && pairs < 4 * PAIRS);
+    if (is_tall && pairs)
+        run_series(chain, places, &(series){row, 0, bands, pairs, height, true, PAIR_COLUMNS});
+    if (!is_tall && pairs > rest)
+        run_series(chain, places, &(series){row, 0, rows, pairs / PAIRS, PAIRS, false, PAIR_COLUMNS});
+    if (!is_tall && rest)
+        run_series(chain, places,
+                   &(series){row, (pairs - rest) * PAIR_COLUMNS, rows, 1, (int)rest, false, PAIR_COLUMNS});
+    for (int64_t column = pairs * PAIR_COLUMNS; column < columns; column += LANES)
+        run_series(chain, places,
+                   &(series){row, column, bands, 1, height, true, (int)tn_min(columns - column, LANES)});
 }
 
 void tn_run_chain(const tn_chain *chain, const tn_link_place *places, int64_t rows, int64_t columns)
 {
-    int64_t pairs = columns / PAIR_COLUMNS;
-    for (int64_t row = 0; row < rows; row += PAIRS) {
-        int height = (int)tn_min(rows - row, PAIRS);
-        bool is_tall = pairs < height || (height == PAIRS && columns <= LONGEST_TALL_ROW) ||
-                       (2 * height > PAIRS && pairs < 4 * PAIRS);
-        if (is_tall && pairs)
-            run_series(chain, places, (series){row, 0, pairs, height, true, PAIR_COLUMNS});
-        for (int64_t i = row, rest = pairs % PAIRS; !is_tall && i < row + height; i++) {
-            if (pairs > rest)
-                run_series(chain, places, (series){i, 0, pairs / PAIRS, PAIRS, false, PAIR_COLUMNS});
-            if (rest)
-                run_series(chain, places,
-                           (series){i, (pairs - rest) * PAIR_COLUMNS, 1, (int)rest, false, PAIR_COLUMNS});
-        }
-        for (int64_t column = pairs * PAIR_COLUMNS; column < columns; column += LANES)
-            run_series(chain, places,
-                       (series){row, column, 1, height, true, (int)tn_min(columns - column, LANES)});
-    }
+    /* Each series goes down all its bands, so they must be few enough to stay in cache for the next. */
+    int64_t bands = rows / PAIRS,
+            most = columns % PAIR_COLUMNS ? tn_divide_up(REVISITED_ELEMENTS, PAIRS * columns) : bands;
+    for (int64_t band = 0; band < bands; band += most)
+        run_bands(chain, places, band * PAIRS, tn_min(bands - band, most), PAIRS, columns);
+    if (rows % PAIRS)
+        run_bands(chain, places, bands * PAIRS, 1, (int)(rows % PAIRS), columns);
 }

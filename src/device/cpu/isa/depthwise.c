@@ -12,6 +12,12 @@
 /* A task's results are delivered from the first-level cache, in pieces of about this many. */
 #define DELIVERED_ELEMENTS 2048
 
+/* Channels are taken this many at a time, whose taps and weights then stay in the first-level cache. */
+#define CHANNEL_BLOCK 128
+
+/* Pixels whose place in the result is asked for at once. */
+#define FETCHED_PIXELS 4
+
 #define MOST_COPIED_BYTES (L2_BYTES / 2)
 
 /* A packed filter is float32 [tap, out channel], with rows of whole vectors. */
@@ -45,7 +51,7 @@ void tn_pack_depthwise_filter(const tn_convolution *c, void *packed)
 typedef struct depthwise_job {
     const tn_convolution *convolution;
     const float *filter;
-    int64_t bands; /* of output rows, in each image */
+    int64_t bands, channel_parts; /* of output rows, in each image; and of the channels */
     bool copies_input;
     tn_rooms rooms;
     int64_t sums, input_copy; /* in a worker's room */
@@ -74,25 +80,27 @@ TEMPLATE void sum_pixels(int pixels, int vectors, int64_t lanes, const stretch *
                          int64_t channel)
 {
     vector sums[SUMS] = {{0}};
-    const char *row = s->input + pixel * s->to_next_pixel + channel * FLOAT_BYTES;
+    const int64_t to_next_pixel = s->to_next_pixel, out_stride = s->out_stride;
+    const char *row = s->input + pixel * to_next_pixel + channel * FLOAT_BYTES;
     const char *filter_row = s->filter + channel * FLOAT_BYTES;
     for (int64_t y = s->tap_rows; y > 0; y--, row += s->to_next_tap_row, filter_row += s->filter_row_bytes) {
         const char *tap = row, *weights = filter_row;
         for (int64_t x = s->tap_columns; x > 0; x--, tap += s->to_next_tap, weights += s->filter_tap_bytes) {
-            FORGET_ORIGIN(tap);
-            UNROLLED_FOR (int v = 0; v < vectors; v++) {
-                vector weight = vector_load(weights + v * LANES * FLOAT_BYTES);
-                UNROLLED_FOR (int p = 0; p < pixels; p++) {
-                    const char *at = tap + p * s->to_next_pixel + v * LANES * FLOAT_BYTES;
-                    sums[p * vectors + v] = vector_multiply_add(vector_load_first_as(TN_F32, at, lanes),
-                                                                weight, sums[p * vectors + v]);
-                }
+            const char *at = tap;
+            UNROLLED_FOR (int p = 0; p < pixels; p++) {
+                FORGET_ORIGIN(at);
+                UNROLLED_FOR (int v = 0; v < vectors; v++)
+                    sums[p * vectors + v] =
+                        vector_multiply_add(vector_load_first_as(TN_F32, at + v * VECTOR_BYTES, lanes),
+                                            vector_load(weights + v * VECTOR_BYTES), sums[p * vectors + v]);
+                at += p + 1 < pixels ? to_next_pixel : 0;
             }
         }
     }
+    float *out = s->out + pixel * out_stride + channel;
     UNROLLED_FOR (int p = 0; p < pixels; p++)
         UNROLLED_FOR (int v = 0; v < vectors; v++)
-            vector_store(s->out + (pixel + p) * s->out_stride + channel + v * LANES, sums[p * vectors + v]);
+            vector_store(out + p * out_stride + v * LANES, sums[p * vectors + v]);
 }
 
 TEMPLATE void sum_channels(int pixels, const stretch *s, int64_t pixel, int64_t channels)
@@ -109,13 +117,13 @@ TEMPLATE void sum_channels(int pixels, const stretch *s, int64_t pixel, int64_t 
         sum_pixels(pixels, 1, tn_min(channels - channel, LANES), s, pixel, channel);
 }
 
-static void sum_stretch(stretch s, int64_t pixels, int64_t channels)
+static __attribute__((noinline)) void sum_stretch(const stretch *s, int64_t pixels, int64_t channels)
 {
     int64_t pixel = 0;
     for (; pixel + 4 <= pixels; pixel += 4)
-        sum_channels(4, &s, pixel, channels);
+        sum_channels(4, s, pixel, channels);
     for (; pixel < pixels; pixel++)
-        sum_channels(1, &s, pixel, channels);
+        sum_channels(1, s, pixel, channels);
 }
 
 /* Sums of bytes are whole numbers that float32 holds exactly. */
@@ -125,15 +133,22 @@ static void turn_into_integers(float *sums, int64_t count)
         vector_store(sums + i, (vector) __builtin_convertvector(vector_load(sums + i), vector_integers));
 }
 
-/* `rows` are the input's float32 rows of this image from `first_row` on, with a channel for each output. */
-static void convolve_row(const depthwise_job *job, const char *rows, int64_t first_row, int64_t image,
-                         int64_t y, int worker)
+/* What a task has of the input: float32 rows of one image from `first_row` on, with a channel for each
+ * output.
+ */
+typedef struct band {
+    const char *input;
+    int64_t image, first_row;
+    int worker;
+} band;
+
+static void convolve_row(const depthwise_job *job, const band *b, int64_t y, tn_span channels)
 {
     const tn_convolution *c = job->convolution;
-    int64_t channels = c->out_channels, pixel_bytes = channels * FLOAT_BYTES, stride = row_length(c);
-    int64_t most_pixels = tn_round_up(tn_divide_up(DELIVERED_ELEMENTS, stride), TILE_ROWS * 2),
+    int64_t pixel_bytes = c->out_channels * FLOAT_BYTES, stride = tn_round_up(channels.count, LANES),
             width = c->out[WIDTH];
-    float *sums = worker_room(&job->rooms, worker, job->sums);
+    int64_t most_pixels = tn_round_up(tn_divide_up(DELIVERED_ELEMENTS, stride), TILE_ROWS * 2);
+    float *sums = worker_room(&job->rooms, b->worker, job->sums);
     tn_span tap_rows = taps_inside(c, HEIGHT, y);
     int64_t in_y = y * c->strides[HEIGHT] - c->padding[HEIGHT] + tap_rows.first * c->dilations[HEIGHT];
     int64_t reach = (c->kernel[WIDTH] - 1) * c->dilations[WIDTH],
@@ -142,29 +157,31 @@ static void convolve_row(const depthwise_job *job, const char *rows, int64_t fir
     stretch s = {.to_next_pixel = c->strides[WIDTH] * pixel_bytes,
                  .to_next_tap = c->dilations[WIDTH] * pixel_bytes,
                  .to_next_tap_row = c->dilations[HEIGHT] * c->in[WIDTH] * pixel_bytes,
-                 .filter_tap_bytes = stride * FLOAT_BYTES,
-                 .filter_row_bytes = c->kernel[WIDTH] * stride * FLOAT_BYTES,
+                 .filter_tap_bytes = row_length(c) * FLOAT_BYTES,
+                 .filter_row_bytes = c->kernel[WIDTH] * row_length(c) * FLOAT_BYTES,
                  .out_stride = stride};
     for (int64_t first = 0; first < width; first += most_pixels) {
-        int64_t end = tn_min(first + most_pixels, width),
-                pixel = (image * c->out[HEIGHT] + y) * width + first;
+        int64_t end = tn_min(first + most_pixels, width);
+        int64_t result = ((b->image * c->out[HEIGHT] + y) * width + first) * c->out_channels + channels.first;
         for (int64_t x = first, count; x < end; x += count) {
             tn_span taps = taps_inside(c, WIDTH, x);
             int64_t in_x = x * c->strides[WIDTH] - c->padding[WIDTH] + taps.first * c->dilations[WIDTH];
-            count = taps.count == c->kernel[WIDTH] ? tn_min(inner_end, end) - x : 1;
+            count = taps.count == c->kernel[WIDTH] ? tn_min(tn_min(inner_end, end) - x, FETCHED_PIXELS) : 1;
             s.tap_columns = taps.count;
             s.tap_rows = taps.count ? tap_rows.count : 0;
-            s.input = rows + (s.tap_rows ? ((in_y - first_row) * c->in[WIDTH] + in_x) * pixel_bytes : 0);
-            s.filter =
-                (const char *)(job->filter +
-                               (s.tap_rows ? tap_rows.first * c->kernel[WIDTH] + taps.first : 0) * stride);
+            int64_t pixel = s.tap_rows ? (in_y - b->first_row) * c->in[WIDTH] + in_x : 0;
+            int64_t tap = s.tap_rows ? tap_rows.first * c->kernel[WIDTH] + taps.first : 0;
+            s.input = b->input + pixel * pixel_bytes + channels.first * FLOAT_BYTES;
+            s.filter = (const char *)(job->filter + tap * row_length(c) + channels.first);
             s.out = sums + (x - first) * stride;
-            sum_stretch(s, count, channels);
+            fetch_for_delivery(&c->result, result + (x - first) * c->out_channels, c->out_channels, count,
+                               channels.count);
+            sum_stretch(&s, count, channels.count);
         }
         if (!tn_is_float(c->dtype))
             turn_into_integers(sums, (end - first) * stride);
-        deliver(&c->result, (tn_tile){sums, stride, pixel * channels, channels, end - first, channels},
-                worker);
+        deliver(&c->result, (tn_tile){sums, stride, result, c->out_channels, end - first, channels.count},
+                b->worker);
     }
 }
 
@@ -214,6 +231,9 @@ static void convolve_band(void *argument, int64_t index, int worker)
 {
     const depthwise_job *job = argument;
     const tn_convolution *c = job->convolution;
+    tn_span channels =
+        even_part(c->out_channels, CHANNEL_BLOCK / 2, job->channel_parts, index % job->channel_parts);
+    index /= job->channel_parts;
     int64_t image = index / job->bands;
     tn_span rows = even_part(c->out[HEIGHT], 1, job->bands, index % job->bands),
             read = input_rows_of(c, rows);
@@ -224,18 +244,24 @@ static void convolve_band(void *argument, int64_t index, int worker)
         copy_input(c, copy, input, read.count * c->in[WIDTH]);
         input = (const char *)copy;
     }
-    for (int64_t y = rows.first; y < rows.first + rows.count; y++)
-        convolve_row(job, input, read.first, image, y, worker);
+    band b = {input, image, read.first, worker};
+    for (int64_t first = channels.first, end = first + channels.count; first < end; first += CHANNEL_BLOCK) {
+        for (int64_t y = rows.first; y < rows.first + rows.count; y++)
+            convolve_row(job, &b, y, (tn_span){first, tn_min(end - first, CHANNEL_BLOCK)});
+    }
 }
 
 bool tn_convolve_depthwise(const tn_convolution *c, tn_team *team)
 {
     double results = (double)c->batch * (double)volume(c->out) * (double)c->out_channels;
     int threads = threads_for(team, results * (double)(2 * volume(c->kernel) + WORK_PER_READ));
-    int64_t row_elements = tn_saturating_multiply(c->in[WIDTH], c->out_channels), stride = row_length(c);
+    int64_t row_elements = tn_saturating_multiply(c->in[WIDTH], c->out_channels);
     depthwise_job job = {c, c->packed_filter,
                          .copies_input = c->dtype != TN_F32 || c->out_channels != c->in_channels};
-    job.bands = threads == 1 ? 1 : tn_divide_up(threads, c->batch);
+    /* Threads divide a small image by its channels, as the product before it did. */
+    bool is_small = !job.copies_input && c->batch * volume(c->out) * 8 < c->out_channels;
+    job.channel_parts = is_small ? tn_min(threads, tn_divide_up(c->out_channels, CHANNEL_BLOCK / 2)) : 1;
+    job.bands = tn_divide_up(threads, c->batch * job.channel_parts);
     if (job.copies_input)
         job.bands = tn_max(job.bands, tn_saturating_multiply(c->in[HEIGHT], row_elements) /
                                           (MOST_COPIED_BYTES / FLOAT_BYTES));
@@ -247,8 +273,8 @@ bool tn_convolve_depthwise(const tn_convolution *c, tn_team *team)
         job.copies_input ? tn_saturating_multiply(tn_min(band_reach, c->in[HEIGHT]), row_elements) : 0;
     int64_t filter =
         claim_bytes(&job.rooms.shared_bytes, !c->packed_filter, (int64_t)tn_depthwise_filter_bytes(c));
-    job.sums = claim_floats(&job.rooms.worker_bytes, tn_divide_up(DELIVERED_ELEMENTS, stride) + 2 * TILE_ROWS,
-                            stride);
+    job.sums =
+        claim_floats(&job.rooms.worker_bytes, 1, DELIVERED_ELEMENTS + (2 * TILE_ROWS + 1) * CHANNEL_BLOCK);
     job.input_copy = claim_floats(&job.rooms.worker_bytes, 1, tn_saturating_add(copied, LANES));
     if (!reserve_rooms(&job.rooms, team, threads))
         return false;
@@ -256,6 +282,6 @@ bool tn_convolve_depthwise(const tn_convolution *c, tn_team *team)
         job.filter = shared_room(&job.rooms, filter);
         tn_pack_depthwise_filter(c, shared_room(&job.rooms, filter));
     }
-    run_tasks(team, threads, c->batch * job.bands, convolve_band, &job);
+    run_tasks(team, threads, c->batch * job.bands * job.channel_parts, convolve_band, &job);
     return true;
 }

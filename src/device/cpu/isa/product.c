@@ -15,10 +15,10 @@
 /* With few rows the sums are small, and longer runs of b stream better. */
 #define MAX_FLAT_BLOCK_COLUMNS 1536
 
-/* A product with this many rows and no deeper than this is *tall*. Its block's weights stay in the
- * second-level cache, and its rows are located this many at a time. */
-#define FEWEST_TALL_ROWS 384
-#define MAX_TALL_DEPTH 576
+/* A product whose rows outweigh b, with this many and no deeper than this, is *tall*. Its block's weights
+ * stay in the second-level cache, and its rows are located this many at a time. */
+#define FEWEST_TALL_ROWS (8 * TILE_ROWS)
+#define MAX_TALL_DEPTH 768
 #define MAX_TALL_WEIGHTS (L2_BYTES / 2 / FLOAT_BYTES)
 #define MAX_TALL_COLUMNS 768
 #define LOCATED_ROWS (8 * TILE_ROWS)
@@ -36,6 +36,7 @@
 typedef struct product_job {
     const tn_product *product;
     int64_t row_blocks, column_blocks;
+    bool rows_lead;
     int64_t depth;        /* of a step */
     int64_t sums_stride;  /* between rows */
     int64_t panel_stride; /* between the panels of a step */
@@ -261,9 +262,17 @@ static bool is_streamed(const tn_product *p)
     return p->packed_b && p->m <= TILE_ROWS;
 }
 
+/* Whether `a` and the result are much larger than b. Threads then had better divide the rows, as they did for
+ * the step before, and each read all of b. */
+static bool rows_outweigh_b(const tn_product *p)
+{
+    return (double)p->m * (double)(p->k + p->n) > 1.5 * (double)p->k * (double)p->n;
+}
+
 static bool is_tall(const tn_product *p)
 {
-    return p->packed_b && p->m >= FEWEST_TALL_ROWS && p->k > 0 && p->k <= MAX_TALL_DEPTH;
+    return p->packed_b && p->m >= FEWEST_TALL_ROWS && p->k > 0 && p->k <= MAX_TALL_DEPTH &&
+           rows_outweigh_b(p);
 }
 
 /* Columns that pack_b() supplies can be divided more finely than whole panels. */
@@ -276,11 +285,13 @@ static void compute_block(void *argument, int64_t index, int worker)
 {
     const product_job *job = argument;
     const tn_product *p = job->product;
+    /* Neighbouring tasks go to one thread, and share whichever operand is the larger. */
+    int64_t row_block = (job->rows_lead ? index / job->column_blocks : index) % job->row_blocks;
+    int64_t column_block = (job->rows_lead ? index : index / job->row_blocks) % job->column_blocks;
     tn_product_block block = {
         .item = index / (job->row_blocks * job->column_blocks),
-        .rows = even_part(p->m, TILE_ROWS, job->row_blocks, index % job->row_blocks),
-        .columns =
-            even_part(p->n, column_unit(p), job->column_blocks, index / job->row_blocks % job->column_blocks),
+        .rows = even_part(p->m, TILE_ROWS, job->row_blocks, row_block),
+        .columns = even_part(p->n, column_unit(p), job->column_blocks, column_block),
     };
     float *sums = worker_room(&job->rooms, worker, job->sums);
     if (p->k == 0 || is_streamed(p)) {
@@ -301,7 +312,7 @@ static void compute_block(void *argument, int64_t index, int worker)
 static void choose_tall_blocks(product_job *job, int threads)
 {
     const tn_product *p = job->product;
-    int64_t panels = tn_divide_up(p->n, PANEL_WIDTH), groups = tn_divide_up(p->m, LOCATED_ROWS);
+    int64_t panels = tn_divide_up(p->n, PANEL_WIDTH), groups = tn_divide_up(p->m, LOCATED_ROWS / 2);
     job->column_blocks =
         tn_divide_up(panels, tn_max(tn_min(MAX_TALL_WEIGHTS / p->k, MAX_TALL_COLUMNS) / PANEL_WIDTH, 1));
     job->column_blocks = tn_min(tn_max(job->column_blocks, threads / (p->items * groups)), panels);
@@ -355,6 +366,7 @@ bool tn_run_product(const tn_product *p, tn_team *team)
     int threads = threads_for(team, (double)p->items * (double)(p->m + WORK_PER_READ) * (double)p->n *
                                         (double)(p->k + WORK_PER_READ));
     product_job job = {.product = p, .depth = is_streamed(p) || is_tall(p) ? p->k : step_depth(p->k)};
+    job.rows_lead = rows_outweigh_b(p);
     (is_tall(p) ? choose_tall_blocks : choose_blocks)(&job, threads);
 
     int64_t rows = is_tall(p) ? LOCATED_ROWS : even_part(p->m, TILE_ROWS, job.row_blocks, 0).count;

@@ -213,6 +213,16 @@ TEMPLATE void prefetch_to_l1(uintptr_t address)
     __builtin_prefetch((const void *)address, 0, 3);
 }
 
+/* Also takes the line from any other core that has it. */
+TEMPLATE void prefetch_to_write(uintptr_t address)
+{
+#if defined(TN_ISA_AVX2) || defined(TN_ISA_AVX512)
+    __asm__ volatile("prefetchw (%0)" : : "r"(address));
+#else
+    __builtin_prefetch((const void *)address, 1, 3);
+#endif
+}
+
 TEMPLATE void prefetch_to_l2(uintptr_t address)
 {
     __builtin_prefetch((const void *)address, 0, 2);

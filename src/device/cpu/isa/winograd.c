@@ -265,12 +265,25 @@ static void deliver_tiles(const winograd_job *job, tn_span tiles, tn_span column
     }
 }
 
+static void fetch_tiles_for_delivery(const winograd_job *job, tn_span tiles, tn_span columns)
+{
+    const tn_convolution *c = job->convolution;
+    int tile = c->winograd_tile;
+    for (int64_t number = tiles.first; number < tiles.first + tiles.count; number++) {
+        int64_t line = number / job->tile_columns, left = number % job->tile_columns * tile;
+        int64_t top = line / job->tile_rows * c->out[HEIGHT] + line % job->tile_rows * tile;
+        for (int64_t y = top; y < top + tile; y++)
+            fetch_for_delivery(&c->result, (y * c->out[WIDTH] + left) * c->out_channels + columns.first,
+                               c->out_channels, tn_min(tile, c->out[WIDTH] - left), columns.count);
+    }
+}
+
 static void convolve_panel(const winograd_job *job, tn_span tiles, const float *squares, int64_t panel,
                            int worker)
 {
     const tn_convolution *c = job->convolution;
     tn_span columns = {panel * PANEL_WIDTH, tn_min(c->out_channels - panel * PANEL_WIDTH, PANEL_WIDTH)};
-    int64_t step = c->in_channels * PANEL_WIDTH;
+    int64_t step = c->in_channels * PANEL_WIDTH, share = tn_divide_up(tiles.count, positions_of(c));
     const float *weights = (const float *)c->packed_filter + panel * panel_floats(c);
     float *sums = worker_room(&job->rooms, worker, job->sums);
     tn_panel_product part = {
@@ -281,6 +294,9 @@ static void convolve_panel(const winograd_job *job, tn_span tiles, const float *
         part.c = sums + position * job->sums_stride;
         part.lookahead = lookahead_over(weights + step, step * FLOAT_BYTES,
                                         tn_divide_up(tiles.count, TILE_ROWS), part.depth);
+        fetch_tiles_for_delivery(
+            job, (tn_span){tiles.first + position * share, tn_min(share, tiles.count - position * share)},
+            columns);
         tn_multiply_panel(&part);
     }
     deliver_tiles(job, tiles, columns, sums, worker);

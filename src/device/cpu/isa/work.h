@@ -88,9 +88,15 @@ static inline void fetch_for_delivery(const tn_sink *sink, int64_t first, int64_
     for (int i = 0; i < sink->array_count; i++) {
         int64_t size = sink->arrays[i].element_size;
         uintptr_t address = (uintptr_t)sink->arrays[i].data + (uintptr_t)(first * size);
-        for (int64_t row = 0; row < rows; row++, address += (uintptr_t)(pitch * size)) {
-            for (int64_t byte = 0; byte < columns * size; byte += LINE_BYTES)
-                prefetch_to_l2(address + (uintptr_t)byte);
+        uintptr_t step = (uintptr_t)(pitch * size), end = address + (uintptr_t)(columns * size);
+        for (; address < end; address += LINE_BYTES) {
+            if (sink->arrays[i].is_written) {
+                for (int64_t row = 0; row < rows; row++)
+                    prefetch_to_write(address + (uintptr_t)row * step);
+            } else {
+                for (int64_t row = 0; row < rows; row++)
+                    prefetch_to_l2(address + (uintptr_t)row * step);
+            }
         }
     }
 }

@@ -5,6 +5,7 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <tenon/train.h>
 
 #define STEPS 400
@@ -112,13 +113,18 @@ static tenon_status train(tenon_trainer *trainer, tenon_error *error)
     return status;
 }
 
+/* Leaves out what an editor on Windows adds: a byte-order mark, and a carriage return to each line. */
 static void read_text(const char *path)
 {
     FILE *file = fopen(path, "rb");
-    if (file) {
-        text_length = fread(text, 1, sizeof text, file);
-        fclose(file);
+    for (int byte; file && text_length < sizeof text && (byte = getc(file)) != EOF;) {
+        if (byte != '\r')
+            text[text_length++] = (unsigned char)byte;
+        if (text_length == 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0)
+            text_length = 0;
     }
+    if (file)
+        fclose(file);
     if (text_length < LENGTH) {
         fprintf(stderr, "%s must be a readable text of at least %d bytes\n", path, LENGTH);
         exit(1);

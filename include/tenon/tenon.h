@@ -132,7 +132,8 @@ typedef struct tenon_tensor {
 TENON_API void tenon_tensor_free(tenon_tensor *tensor);
 
 /* Reads a NumPy .npy file or an ONNX TensorProto (.pb), told apart by content. The name is the one that
- * the file holds, or "". Free `*out_tensor` with tenon_tensor_free(). */
+ * the file holds, or "". A .npz file gives a sequence of its arrays, each with its name. Free `*out_tensor`
+ * with tenon_tensor_free(). */
 TENON_API tenon_status tenon_tensor_load(const char *path, tenon_tensor *out_tensor, tenon_error *error);
 
 /* Writes a dense host tensor: as a TensorProto if `path` ends in ".pb", otherwise in .npy format. */
@@ -182,7 +183,8 @@ TENON_API size_t tenon_model_value_count(const tenon_model *model, tenon_role ro
 TENON_API const tenon_value_info *tenon_model_value(const tenon_model *model, tenon_role role, size_t index);
 
 /* Reads a file for this input or output: as tenon_tensor_load() does, or, for a sequence or an optional, as a
- * SequenceProto or an OptionalProto. */
+ * SequenceProto or an OptionalProto. Of a .npz file, a tensor takes the array of its name, or the only one.
+ */
 TENON_API tenon_status tenon_value_load(const char *path, const tenon_value_info *value,
                                         tenon_tensor *out_tensor, tenon_error *error);
 

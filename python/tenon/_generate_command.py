@@ -71,7 +71,7 @@ def _read_prompt(arguments: argparse.Namespace) -> str | list[Message]:
     text: str = arguments.prompt
     if text == "-":
         text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
-        text = text.removesuffix("\n").removesuffix("\r")
+        text = text.replace("\r\n", "\n").removesuffix("\n")
     if arguments.system is None:
         return text
     return [{"role": "system", "content": arguments.system}, {"role": "user", "content": text}]

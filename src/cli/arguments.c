@@ -37,8 +37,9 @@ static const command commands[] = {
     {"train", TRAIN, cli_train, "Train a model on arrays",
      "MODEL is an ONNX file, a folder with model.onnx, or a checkpoint to go on from. A checkpoint's\n"
      "settings hold unless they are given again, and its steps count towards --epochs and --steps.\n"
-     "NAME=FILE feeds an input from a .npy or .pb file with one example in each row. A PATTERN has\n"
-     "* ? and [...], and its option may repeat. Ctrl-C saves a checkpoint.\n\n"
+     "NAME=FILE feeds an input from a .npy, .npz or .pb file with one example in each row. FILE.npz\n"
+     "alone feeds each input from the array of its name, and NAME=FILE.npz:ARRAY picks one.\n"
+     "A PATTERN has * ? and [...], and its option may repeat. Ctrl-C saves a checkpoint.\n\n"
      "  tenon train model.onnx x=images.npy labels=digits.npy --criterion cross_entropy \\\n"
      "      --epochs 3 --export trained.onnx\n\n"},
     {"devices", DEVICES, cli_devices, "List the devices, and say why a GPU cannot be used",
@@ -46,8 +47,9 @@ static const command commands[] = {
 };
 
 static const char inputs_help[] =
-    "MODEL is an ONNX file, or a folder with model.onnx. NAME=FILE feeds an input from a .npy or\n"
-    ".pb file. The other inputs are generated: floats in [-1, 1), masks of ones, small token ids.\n"
+    "MODEL is an ONNX file, or a folder with model.onnx. NAME=FILE feeds an input from a .npy, .npz\n"
+    "or .pb file. FILE.npz alone feeds its arrays by their names; NAME=FILE.npz:ARRAY picks one.\n"
+    "The other inputs are generated: floats in [-1, 1), masks of ones, small token ids.\n"
     "A dynamic axis that nothing sizes is 1 for a batch, 0 for a cache's past, 224 for a side of\n"
     "an image, and otherwise 16.\n\n";
 

@@ -66,6 +66,7 @@ int cli_devices(const cli_arguments *arguments);
 void *cli_allocate(size_t count, size_t item_size);
 #define CLI_NEW(type, count) ((type *)cli_allocate(count, sizeof(type)))
 CLI_PRINTF(1) char *cli_format(const char *format, ...);
+void cli_keep(tenon_tensor tensor); /* which that frees too */
 void cli_free_all(void);
 
 /* ---- report.c ----
@@ -160,6 +161,24 @@ cli_tensors cli_choose_outputs(const tenon_model *model, const cli_arguments *ar
 
 /* Fills in `outputs`, by their names. Free them with cli_free_tensors(). */
 void cli_run_session(const cli_session *session, cli_tensors inputs, cli_tensors outputs);
+
+/* ---- files.c ---- */
+
+/* These count the optional inputs too. NULL if there is none of that name. */
+size_t cli_input_count(const tenon_model *model);
+const tenon_value_info *cli_find_input(const tenon_model *model, const char *name);
+
+/* The input that NAME=FILE names, where either part may itself hold an equals sign; or NULL. */
+const char *cli_named_input(const tenon_model *model, const char *word);
+
+/* As tenon_value_load(), but `path` may also be FILE.npz:ARRAY. */
+tenon_tensor cli_load_value(const char *path, const tenon_value_info *value);
+
+/* A file's only tensor; or else those of its arrays that are named after inputs, or `target` if not NULL. */
+cli_tensors cli_load_unnamed(const tenon_model *model, const char *path, const char *target);
+
+/* `inputs` must have room. Fails if they have one of its name. */
+void cli_add_input(cli_tensors *inputs, tenon_tensor tensor);
 
 /* ---- inputs.c, axes.c and generate.c ---- */
 

@@ -5,17 +5,6 @@
 
 #include "cli.h"
 
-static const tenon_value_info *find_input(const tenon_model *model, const char *name)
-{
-    for (tenon_role role = TENON_INPUT; role <= TENON_OPTIONAL_INPUT; role++) {
-        for (size_t i = 0; i < tenon_model_value_count(model, role); i++) {
-            if (strcmp(tenon_model_value(model, role, i)->name, name) == 0)
-                return tenon_model_value(model, role, i);
-        }
-    }
-    return NULL;
-}
-
 _Noreturn static void refuse(const tenon_model *model, const char *cause)
 {
     enum { MOST_LISTED = 8 };
@@ -28,33 +17,26 @@ _Noreturn static void refuse(const tenon_model *model, const char *cause)
              count > MOST_LISTED ? " and more" : "");
 }
 
-/* `word` is NAME=FILE, where either part may itself hold an equals sign; or just FILE, if the file holds the
- * name or the model has only one input. */
-static tenon_tensor load_input(const tenon_model *model, const char *word)
+/* `word` is NAME=FILE; or just FILE, if the file holds the names or the model has only one input. */
+static void load_word(const tenon_model *model, const char *word, cli_tensors *inputs)
 {
-    const char *name = NULL, *path = word;
-    for (const char *equals = word; !name && (equals = strchr(equals, '=')); equals++) {
-        const char *before = cli_format("%.*s", (int)(equals - word), word);
-        if (find_input(model, before)) {
-            name = before;
-            path = equals + 1;
-        }
-    }
-    if (!name && strchr(word, '=') && access(word, F_OK) != 0)
-        refuse(model, cli_format("the model has no input \"%.*s\"", (int)strcspn(word, "="), word));
-
-    tenon_tensor tensor;
-    tenon_error error;
-    cli_check(name ? tenon_value_load(path, find_input(model, name), &tensor, &error)
-                   : tenon_tensor_load(path, &tensor, &error),
-              &error);
-    if (name)
+    const char *name = cli_named_input(model, word);
+    if (name) {
+        tenon_tensor tensor = cli_load_value(word + strlen(name) + 1, cli_find_input(model, name));
         tensor.name = name;
-    else if (!find_input(model, tensor.name) && tenon_model_value_count(model, TENON_INPUT) == 1)
-        tensor.name = tenon_model_value(model, TENON_INPUT, 0)->name;
-    else if (!find_input(model, tensor.name))
-        refuse(model, cli_format("\"%s\" does not say which input it is for", path));
-    return tensor;
+        cli_add_input(inputs, tensor);
+        return;
+    }
+    if (strchr(word, '=') && access(word, F_OK) != 0)
+        refuse(model, cli_format("the model has no input \"%.*s\"", (int)strcspn(word, "="), word));
+    cli_tensors loaded = cli_load_unnamed(model, word, NULL);
+    for (tenon_tensor *tensor = loaded.items; tensor < loaded.items + loaded.count; tensor++) {
+        if (!cli_find_input(model, tensor->name) && tenon_model_value_count(model, TENON_INPUT) == 1)
+            tensor->name = tenon_model_value(model, TENON_INPUT, 0)->name;
+        else if (!cli_find_input(model, tensor->name))
+            refuse(model, cli_format("\"%s\" does not say which input it is for", word));
+        cli_add_input(inputs, *tensor);
+    }
 }
 
 tenon_tensor *cli_find_tensor(cli_tensors tensors, const char *name)
@@ -100,14 +82,9 @@ static void report_inputs(cli_tensors inputs, size_t given_count)
 
 cli_tensors cli_load_inputs(const tenon_model *model, const cli_arguments *arguments, size_t spare)
 {
-    cli_tensors inputs = {CLI_NEW(tenon_tensor, arguments->input_files.count + spare), 0};
-    for (size_t i = 0; i < arguments->input_files.count; i++) {
-        tenon_tensor tensor = load_input(model, arguments->input_files.items[i]);
-        if (cli_find_tensor(inputs, tensor.name))
-            cli_fail(TENON_INVALID_ARGUMENT, "input \"%s\" is given twice; keep one file for it",
-                     tensor.name);
-        inputs.items[inputs.count++] = tensor;
-    }
+    cli_tensors inputs = {CLI_NEW(tenon_tensor, cli_input_count(model) + spare), 0};
+    for (size_t i = 0; i < arguments->input_files.count; i++)
+        load_word(model, arguments->input_files.items[i], &inputs);
     return inputs;
 }
 

@@ -10,6 +10,7 @@
 
 typedef struct block {
     struct block *next;
+    tenon_tensor *kept; /* or NULL */
     max_align_t memory[];
 } block;
 
@@ -39,10 +40,18 @@ char *cli_format(const char *format, ...)
     return text;
 }
 
+void cli_keep(tenon_tensor tensor)
+{
+    tenon_tensor *kept = CLI_NEW(tenon_tensor, 1);
+    *kept = tensor;
+    blocks->kept = kept;
+}
+
 void cli_free_all(void)
 {
     while (blocks) {
         block *next = blocks->next;
+        tenon_tensor_free(blocks->kept);
         free(blocks);
         blocks = next;
     }

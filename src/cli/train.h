@@ -22,8 +22,9 @@ typedef struct cli_data {
     cli_tensors batch;
 } cli_data;
 
-/* `files` are NAME=FILE. A `batch_size` of 0 takes the one that the model fixes, or a default. */
-cli_data cli_load_data(const tenon_model *model, cli_words files, int64_t batch_size);
+/* `files` are NAME=FILE, or files whose arrays are named after inputs and a criterion's `target`. A
+ * `batch_size` of 0 takes the one that the model fixes, or a default. */
+cli_data cli_load_data(const tenon_model *model, cli_words files, const char *target, int64_t batch_size);
 
 /* Fails unless the arrays are the trainer's inputs, with the types and shapes that it declares. `flag` is
  * what the user writes before NAME=FILE. */

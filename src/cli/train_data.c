@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "train.h"
 
@@ -10,42 +11,33 @@
 
 /* ---- Loading ---- */
 
-static const tenon_value_info *find_model_input(const tenon_model *model, const char *name)
+static void add_array(cli_data *data, tenon_tensor array, const char *path)
 {
-    for (tenon_role role = TENON_INPUT; role <= TENON_OPTIONAL_INPUT; role++) {
-        const tenon_value_info *input;
-        for (size_t i = 0; (input = tenon_model_value(model, role, i)); i++) {
-            if (strcmp(input->name, name) == 0)
-                return input;
-        }
-    }
-    return NULL;
+    data->paths[data->arrays.count] = path;
+    cli_add_input(&data->arrays, array);
 }
 
-/* Either part of NAME=FILE may hold an equals sign. A name that the model lacks may be a criterion's target.
- */
-static const char *find_name(const tenon_model *model, const char *word)
+/* `word` is NAME=FILE, where a name that the model lacks may be a criterion's target; or a file that holds
+ * the names. */
+static void load_word(cli_data *data, const tenon_model *model, const char *word, const char *target)
 {
-    if (!strchr(word, '='))
-        cli_fail(TENON_INVALID_ARGUMENT, "\"%s\" does not say which input it is for; write NAME=FILE", word);
-    for (const char *equals = word; (equals = strchr(equals, '=')); equals++) {
-        const char *name = cli_format("%.*s", (int)(equals - word), word);
-        if (find_model_input(model, name))
-            return name;
+    const char *name = cli_named_input(model, word);
+    if (!name && strchr(word, '=') && access(word, F_OK) != 0)
+        name = cli_format("%.*s", (int)strcspn(word, "="), word);
+    if (name && *name) {
+        const char *path = word + strlen(name) + 1;
+        tenon_tensor array = cli_load_value(path, &(tenon_value_info){name});
+        array.name = name;
+        add_array(data, array, path);
+        return;
     }
-    return cli_format("%.*s", (int)strcspn(word, "="), word);
-}
-
-static void load_array(cli_data *data, const tenon_model *model, const char *word)
-{
-    const char *name = find_name(model, word), *path = word + strlen(name) + 1;
-    if (cli_find_tensor(data->arrays, name))
-        cli_fail(TENON_INVALID_ARGUMENT, "input \"%s\" is given twice; keep one file for it", name);
-    tenon_tensor *array = &data->arrays.items[data->arrays.count];
-    tenon_error error;
-    cli_check(tenon_tensor_load(path, array, &error), &error);
-    array->name = name;
-    data->paths[data->arrays.count++] = path;
+    cli_tensors loaded = cli_load_unnamed(model, word, target);
+    for (const tenon_tensor *array = loaded.items; array < loaded.items + loaded.count; array++) {
+        if (!cli_find_input(model, array->name) && strcmp(array->name, target) != 0)
+            cli_fail(TENON_INVALID_ARGUMENT, "\"%s\" does not say which input it is for; write NAME=FILE",
+                     word);
+        add_array(data, *array, loaded.count == 1 ? word : cli_format("%s:%s", word, array->name));
+    }
 }
 
 static int64_t count_rows(const cli_data *data)
@@ -74,7 +66,7 @@ static int64_t count_rows(const cli_data *data)
 static int64_t fixed_batch_size(const tenon_model *model, cli_tensors arrays)
 {
     for (size_t i = 0; i < arrays.count; i++) {
-        const tenon_value_info *input = find_model_input(model, arrays.items[i].name);
+        const tenon_value_info *input = cli_find_input(model, arrays.items[i].name);
         if (input && input->rank > 0 && input->shape[0] > 0)
             return input->shape[0];
     }
@@ -116,18 +108,20 @@ static tenon_tensor make_room(const tenon_tensor *array, int64_t rows)
     return (tenon_tensor){array->name, array->dtype, array->rank, shape, .data = elements};
 }
 
-cli_data cli_load_data(const tenon_model *model, cli_words files, int64_t batch_size)
+cli_data cli_load_data(const tenon_model *model, cli_words files, const char *target, int64_t batch_size)
 {
-    cli_data data = {.arrays.items = CLI_NEW(tenon_tensor, files.count),
-                     .paths = CLI_NEW(const char *, files.count),
+    size_t most = files.count + cli_input_count(model) + 1;
+    cli_data data = {.arrays.items = CLI_NEW(tenon_tensor, most),
+                     .paths = CLI_NEW(const char *, most),
                      .ordered_epoch = -1,
-                     .batch = {CLI_NEW(tenon_tensor, files.count), files.count}};
+                     .batch.items = CLI_NEW(tenon_tensor, most)};
     for (size_t i = 0; i < files.count; i++)
-        load_array(&data, model, files.items[i]);
+        load_word(&data, model, files.items[i], target);
+    data.batch.count = data.arrays.count;
     data.rows = count_rows(&data);
     size_batches(&data, batch_size, fixed_batch_size(model, data.arrays));
     int64_t most_rows = data.batch_size < data.rows ? data.batch_size : data.rows;
-    for (size_t i = 0; i < files.count; i++)
+    for (size_t i = 0; i < data.batch.count; i++)
         data.batch.items[i] = make_room(&data.arrays.items[i], most_rows);
     return data;
 }
@@ -162,7 +156,7 @@ static const tenon_value_info *find_input(const tenon_model *model, const tenon_
         if (strcmp(input->name, name) == 0)
             return input;
     }
-    return find_model_input(model, name);
+    return cli_find_input(model, name);
 }
 
 void cli_check_data(const cli_data *data, const tenon_model *model, const tenon_trainer *trainer,

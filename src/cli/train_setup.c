@@ -124,12 +124,13 @@ static void load_data(const setup *s, cli_training *t)
     const cli_train_flags *flags = t->flags;
     const char *shuffle = saved_text(s, SAVED "note/shuffle");
     int64_t saved_size = saved_count(s, SAVED "note/batch_size");
-    t->data = cli_load_data(s->model, s->arguments->input_files,
+    const char *target = option_value(s, "target") ? option_value(s, "target") : "labels";
+    t->data = cli_load_data(s->model, s->arguments->input_files, target,
                             flags->batch_size ? flags->batch_size : saved_size);
     t->data.shuffles = !flags->no_shuffle && !(shuffle && strcmp(shuffle, "false") == 0);
     t->data.seed = (uint64_t)option_number(s, "seed", 0);
     if (flags->evaluation_files.count)
-        t->evaluation = cli_load_data(s->model, flags->evaluation_files, t->data.batch_size);
+        t->evaluation = cli_load_data(s->model, flags->evaluation_files, target, t->data.batch_size);
     if (saved_size && saved_size != t->data.batch_size)
         cli_note("the checkpoint's batches had %" PRId64
                  " rows, but its epochs are now counted in batches of %" PRId64,

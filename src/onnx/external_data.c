@@ -3,6 +3,7 @@
  * A model from a stranger must not be able to name a private file as its weights and return it as an
  * output. So a location has to stay inside the model's folder, and a symbolic link may lead out of it only
  * to where the model file's own link leads, or to the store of the Hugging Face cache that it lies in. */
+#include <errno.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <stdlib.h>
@@ -11,6 +12,9 @@
 #include "base/text.h"
 #include "onnx/fields.h"
 #include "onnx/reader.h"
+
+#define UNUSABLE_FILE \
+    "is stored in the weights file \"%.200s\", which is %s; download or copy it beside the model "
 
 const char *tn_folder_of(tn_arena *arena, const char *path)
 {
@@ -49,17 +53,24 @@ static const char *confine(tn_arena *arena, const char *location)
     return plain + 1;
 }
 
-/* `path` with every link followed, or NULL if nothing is there. */
-static const char *resolve(tn_arena *arena, const char *path)
+/* `path` with every link followed. A path can open and yet not resolve, when its links lead through more than
+ * PATH_MAX bytes, so only the result may be opened. */
+static const char *resolve(tn_reader *reader, const tn_onnx_tensor *tensor, const char *location,
+                           const char *path)
 {
     char resolved[PATH_MAX];
-    return path && realpath(path, resolved) ? tn_format(arena, "%s", resolved) : NULL;
+    if (!realpath(path, resolved)) {
+        int cause = errno;
+        tn_refuse_tensor(reader, tensor, TENON_FILE_ERROR, UNUSABLE_FILE "(\"%.300s\": %s)", location,
+                         cause == ENOENT ? "missing" : "unreadable", path, strerror(cause));
+    }
+    return tn_format(reader->arena, "%s", resolved);
 }
 
 static bool is_inside(const char *path, const char *folder)
 {
-    size_t length = folder ? strlen(folder) : 0;
-    return length && strncmp(path, folder, length) == 0 && (path[length] == '/' || length == 1);
+    size_t length = strlen(folder);
+    return strncmp(path, folder, length) == 0 && (path[length] == '/' || length == 1);
 }
 
 /* CACHE/REPOSITORY/snapshots/REVISION/ holds links into REPOSITORY/blobs/, or on into CACHE/blobs/. */
@@ -74,33 +85,34 @@ static bool is_in_hub_store(tn_arena *arena, const char *target, const char *fol
     return false;
 }
 
-static bool may_read(tn_reader *reader, const char *target)
+static bool may_read(tn_reader *reader, const tn_onnx_tensor *tensor, const char *location,
+                     const char *target)
 {
-    tn_arena *arena = reader->arena;
-    const char *folder = resolve(arena, reader->folder), *model = resolve(arena, reader->path);
-    return is_inside(target, folder) || (model && is_inside(target, tn_folder_of(arena, model))) ||
-           (folder && is_in_hub_store(arena, target, folder));
+    const char *folder = resolve(reader, tensor, location, reader->folder);
+    if (is_inside(target, folder) || is_in_hub_store(reader->arena, target, folder))
+        return true;
+    return reader->path &&
+           is_inside(target, tn_folder_of(reader->arena, resolve(reader, tensor, location, reader->path)));
 }
 
 static tn_file map_location(tn_reader *reader, const tn_onnx_tensor *tensor, const char *location)
 {
-    tn_arena *arena = reader->arena;
-    const char *path = tn_format(arena, "%s/%s", reader->folder, location), *target = resolve(arena, path);
-    if (target && !may_read(reader, target))
+    const char *path = tn_format(reader->arena, "%s/%s", reader->folder, location);
+    const char *target = resolve(reader, tensor, location, path);
+    if (!may_read(reader, tensor, location, target))
         tn_refuse_tensor(reader, tensor, TENON_INVALID_MODEL,
                          "is stored in \"%s\", a link that leads outside the model's folder; move the "
                          "weights file itself beside the model",
                          path);
     tn_file file;
     tenon_error cause;
-    if (tn_reader_map(reader, target ? target : path, &file, &cause) != TENON_OK)
-        tn_refuse_tensor(reader, tensor, cause.status,
-                         "is stored in the weights file \"%.200s\", which is %s; download or copy it beside "
-                         "the model (%s)",
-                         location, target ? "unreadable" : "missing", cause.message);
-    if (tn_is_lfs_pointer(file.bytes, file.size))
-        tn_refuse_tensor(reader, tensor, TENON_INVALID_MODEL, "is stored in \"%s\", which is %s", path,
-                         tn_describe_other_format(file.bytes, file.size));
+    if (tn_reader_map(reader, target, &file, &cause) != TENON_OK)
+        tn_refuse_tensor(reader, tensor, cause.status, UNUSABLE_FILE "(%s)", location, "unreadable",
+                         cause.message);
+    const tn_other_format *placeholder = tn_find_placeholder(file);
+    if (placeholder)
+        tn_refuse_tensor(reader, tensor, TENON_INVALID_MODEL, "is stored in \"%s\", which is %s; %s", path,
+                         placeholder->name, placeholder->remedy);
     return file;
 }
 

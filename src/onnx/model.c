@@ -163,9 +163,10 @@ static tenon_status load(const char *path, void *copy, size_t size, const char *
         *out_model = model;
         return TENON_OK;
     }
-    const char *other_format = tn_describe_other_format(job.source.bytes, job.source.size);
-    if (other_format)
-        status = tn_error(error, TENON_INVALID_MODEL, "this is not an ONNX model but %s", other_format);
+    const tn_other_format *other = tn_find_other_format((tn_file){job.source.bytes, job.source.size});
+    if (other)
+        status = tn_error(error, TENON_INVALID_MODEL, "this is not an ONNX model but %s; %s", other->name,
+                          other->remedy);
     if (job.reader.mapped)
         tn_error_prepend(error, "%.300s: ", path);
     tenon_model_free(model);

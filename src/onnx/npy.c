@@ -24,6 +24,7 @@ typedef struct parser {
     tn_arena *arena;
     int64_t string_width; /* the characters in each element, if those are strings */
     int character_bytes;
+    bool big_endian;
     const char *next; /* in a zero-terminated copy of the dictionary */
 } parser;
 
@@ -63,10 +64,10 @@ static const char *parse_string(parser *text)
     return memcpy(TN_NEW(text->arena, char, end - start + 1), start, (size_t)(end - start));
 }
 
-static tn_dtype parse_dtype(parser *text, bool *out_big_endian)
+static tn_dtype parse_dtype(parser *text)
 {
     const char *descr = accept(text, "[") ? "structured" : parse_string(text);
-    *out_big_endian = *descr == '>';
+    text->big_endian = *descr == '>';
     const char *code = descr + (*descr && strchr("<>|=", *descr));
     for (int dtype = 0; dtype < TN_DTYPE_LIMIT; dtype++) {
         if (type_codes[dtype] && strcmp(type_codes[dtype], code) == 0)
@@ -111,7 +112,7 @@ static const int64_t *fortran_strides(tn_arena *arena, const tenon_tensor *tenso
     return strides;
 }
 
-static tenon_tensor parse_dictionary(parser *text, bool *out_big_endian)
+static tenon_tensor parse_dictionary(parser *text)
 {
     tenon_tensor tensor = {.name = ""};
     bool fortran_order = false;
@@ -120,7 +121,7 @@ static tenon_tensor parse_dictionary(parser *text, bool *out_big_endian)
         const char *key = parse_string(text);
         expect(text, ":");
         if (strcmp(key, "descr") == 0)
-            tensor.dtype = parse_dtype(text, out_big_endian);
+            tensor.dtype = parse_dtype(text);
         else if (strcmp(key, "shape") == 0)
             parse_shape(text, &tensor);
         else if (strcmp(key, "fortran_order") != 0)
@@ -141,31 +142,57 @@ bool tn_is_npy(tn_file file)
     return file.size >= MAGIC_BYTES && memcmp(file.bytes, MAGIC, MAGIC_BYTES) == 0;
 }
 
-/* Each string is padded with zeros to one width, as bytes or as UTF-32. */
-static void read_strings(const parser *text, const uint8_t *from, bool big_endian, tenon_tensor *tensor)
+/* A string is padded with zeros to one width, as bytes or as UTF-32. */
+static char *read_string(const parser *text, const uint8_t *from)
+{
+    char *string = TN_NEW(text->arena, char, text->string_width * text->character_bytes + 1), *next = string;
+    bool has_ended = false;
+    for (int64_t i = 0; i < text->string_width; i++, from += text->character_bytes) {
+        uint32_t code = 0;
+        memcpy(&code, from, (size_t)text->character_bytes);
+        if (code && has_ended)
+            tn_raise(text->arena, TENON_UNSUPPORTED,
+                     "the .npy file has a string with a zero in it; store binary data as uint8");
+        has_ended = !code;
+        if (text->character_bytes == 1) {
+            *next++ = (char)code;
+            continue;
+        }
+        code = text->big_endian ? __builtin_bswap32(code) : code;
+        if (code > TN_LAST_CHARACTER)
+            damaged(text->arena, "has a string that is not Unicode");
+        next = tn_write_character(next, code);
+    }
+    return string;
+}
+
+static void read_strings(const parser *text, tenon_tensor *tensor)
 {
     int64_t count = tn_element_count(tensor->rank, tensor->shape);
     char **strings = TN_NEW(text->arena, char *, count);
     tenon_tensor stored = *tensor;
-    for (int64_t i = 0; i < count; i++) {
-        char *next = strings[i] = TN_NEW(text->arena, char, text->string_width * text->character_bytes + 1);
-        for (int64_t k = 0; k < text->string_width; k++, from += text->character_bytes) {
-            uint32_t code = 0;
-            memcpy(&code, from, (size_t)text->character_bytes);
-            if (text->character_bytes == 1)
-                *next++ = (char)code;
-            else
-                next = tn_write_character(next, big_endian ? __builtin_bswap32(code) : code);
-        }
-    }
+    for (int64_t i = 0; i < count; i++)
+        strings[i] =
+            read_string(text, (const uint8_t *)stored.data + i * text->string_width * text->character_bytes);
     stored.data = (void *)strings;
     tensor->data = tn_arena_allocate(text->arena, (size_t)count, sizeof(char *));
     tensor->strides = NULL;
     tn_tensor_pack(&stored, tensor->data);
 }
 
-tenon_tensor tn_npy_read(tn_arena *arena, tn_file file, bool *out_big_endian)
+static void reverse_each_element(tn_arena *arena, tenon_tensor *tensor)
 {
+    size_t size = tn_tensor_bytes(tensor), last = tenon_dtype_size(tensor->dtype) - 1;
+    const uint8_t *stored = tensor->data;
+    uint8_t *reversed = tensor->data = TN_NEW(arena, uint8_t, size);
+    for (size_t i = 0; i < size; i++)
+        reversed[i] = stored[i ^ last]; /* as every size is a power of two */
+}
+
+tenon_tensor tn_npy_read(tn_arena *arena, tn_file file)
+{
+    if (!tn_is_npy(file))
+        damaged(arena, "has a damaged header");
     uint32_t length = 0;
     size_t start = MAGIC_BYTES + VERSION_BYTES;
     if (file.size < start + sizeof length)
@@ -181,7 +208,7 @@ tenon_tensor tn_npy_read(tn_arena *arena, tn_file file, bool *out_big_endian)
 
     parser text = {arena,
                    .next = memcpy(TN_NEW(arena, char, (size_t)length + 1), file.bytes + start, length)};
-    tenon_tensor tensor = parse_dictionary(&text, out_big_endian);
+    tenon_tensor tensor = parse_dictionary(&text);
     bool has_text = tensor.dtype == TENON_STRING;
     int64_t each = has_text ? tn_max(text.string_width * text.character_bytes, 1)
                             : (int64_t)tenon_dtype_size(tensor.dtype);
@@ -190,8 +217,9 @@ tenon_tensor tn_npy_read(tn_arena *arena, tn_file file, bool *out_big_endian)
         damaged(arena, "is cut off");
     tensor.data = (void *)(file.bytes + start + length);
     if (has_text)
-        read_strings(&text, tensor.data, *out_big_endian, &tensor);
-    *out_big_endian &= !has_text;
+        read_strings(&text, &tensor);
+    else if (text.big_endian)
+        reverse_each_element(arena, &tensor);
     return tensor;
 }
 

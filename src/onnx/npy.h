@@ -8,9 +8,9 @@
 
 bool tn_is_npy(tn_file file);
 
-/* Describes the array where it lies in the file: it has strides if it is in Fortran order, and its
- * elements may be big-endian. Raises if the file is damaged or holds a type that Tenon lacks. */
-tenon_tensor tn_npy_read(tn_arena *arena, tn_file file, bool *out_big_endian);
+/* Describes the array, where it lies in the file if it can: it has strides if it is in Fortran order. Raises
+ * if the file is damaged or holds a type that Tenon lacks. */
+tenon_tensor tn_npy_read(tn_arena *arena, tn_file file);
 
 /* Writes a valid, dense host tensor. */
 tenon_status tn_npy_write(const char *path, const tenon_tensor *tensor, tenon_error *error);

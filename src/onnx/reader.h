@@ -99,10 +99,18 @@ tenon_status tn_order_graph(tn_onnx_graph *graph, tenon_error *error);
 
 /* other_formats.c */
 
-/* If the bytes begin like a file that people mistake for ONNX, says what it is and what to do about it:
- * "a ...; ...". Otherwise NULL. */
-const char *tn_describe_other_format(const uint8_t *bytes, size_t size);
+typedef struct tn_other_format {
+    const char *name;   /* as in "a gzip archive" */
+    const char *remedy; /* for one who wanted a model */
+    bool is_wrapping;   /* it holds or stands for the right file, so the remedy serves for a tensor too */
+} tn_other_format;
 
-bool tn_is_lfs_pointer(const uint8_t *bytes, size_t size);
+/* What the file is, if it begins like one that people mistake for a model or a tensor; otherwise NULL. */
+const tn_other_format *tn_find_other_format(tn_file file);
+
+/* The same, but only for what a failed download leaves, which no weights could be taken for. */
+const tn_other_format *tn_find_placeholder(tn_file file);
+
+bool tn_is_pytorch_archive(tn_file file);
 
 #endif

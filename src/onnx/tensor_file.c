@@ -1,8 +1,9 @@
-/* Loads and saves single values: tensors as TensorProto or in .npy format, and ONNX's sequences and
+/* Loads and saves single values: tensors as TensorProto or in NumPy's formats, and ONNX's sequences and
  * optionals. */
 #include "base/integer.h"
 #include "onnx/fields.h"
 #include "onnx/npy.h"
+#include "onnx/npz.h"
 #include "onnx/reader.h"
 
 typedef struct tensor_loading {
@@ -12,7 +13,6 @@ typedef struct tensor_loading {
     tn_file file;
     tn_files external_files;
     tenon_tensor stored; /* which may lie in the file */
-    bool big_endian;
 } tensor_loading;
 
 static tenon_tensor read_tensor_proto(tn_reader *reader, tn_wire message)
@@ -65,24 +65,18 @@ static void read_stored_tensor(void *argument)
     tensor_loading *job = argument;
     tn_arena *arena = &job->arena;
     if (tn_is_npy(job->file)) {
-        job->stored = tn_npy_read(arena, job->file, &job->big_endian);
+        job->stored = tn_npy_read(arena, job->file);
+        return;
+    }
+    if (tn_is_zip(job->file)) {
+        const char *name = job->declared->name;
+        job->stored = tn_npz_read(arena, job->file, name && *name && !job->declared->container ? name : NULL);
         return;
     }
     tn_reader reader = {.arena = arena, .path = job->path, .files = &job->external_files};
     reader.folder = tn_folder_of(arena, job->path);
     tn_wire_source source = {arena, job->file.bytes, job->file.size};
     job->stored = read_proto(&reader, job->declared, tn_wire_open(&source));
-}
-
-static void reverse_each_element(uint8_t *bytes, size_t size, size_t element_size)
-{
-    for (size_t start = 0; start < size; start += element_size) {
-        for (size_t low = start, high = start + element_size - 1; low < high; low++, high--) {
-            uint8_t byte = bytes[low];
-            bytes[low] = bytes[high];
-            bytes[high] = byte;
-        }
-    }
 }
 
 /* The list ends with one that has no owner. */
@@ -93,8 +87,7 @@ static void free_items(void *items)
     tn_free(items);
 }
 
-static tenon_status copy_out(tenon_tensor tensor, bool big_endian, tenon_tensor *out_tensor,
-                             tenon_error *error)
+static tenon_status copy_out(tenon_tensor tensor, tenon_tensor *out_tensor, tenon_error *error)
 {
     if (tensor.dtype == TENON_UNDEFINED) {
         *out_tensor = tensor;
@@ -108,14 +101,12 @@ static tenon_status copy_out(tenon_tensor tensor, bool big_endian, tenon_tensor 
                                        : tn_copy_elements(&tensor);
     if (!bytes)
         return tn_out_of_memory(error);
-    if (big_endian)
-        reverse_each_element(bytes, size, tenon_dtype_size(tensor.dtype));
     for (size_t i = 0; tensor.dtype == TN_BOOL && i < size; i++)
         bytes[i] = bytes[i] != 0;
     tensor.strides = NULL;
     TN_CHECK(tn_tensor_adopt(&tensor, is_sequence ? free_items : tn_free, bytes, error));
     for (int64_t i = 0; is_sequence && i < tensor.shape[0]; i++) {
-        if (copy_out(items[i], false, (tenon_tensor *)tensor.data + i, error) != TENON_OK) {
+        if (copy_out(items[i], (tenon_tensor *)tensor.data + i, error) != TENON_OK) {
             tenon_tensor_free(&tensor);
             return TENON_OUT_OF_MEMORY;
         }
@@ -132,14 +123,14 @@ static bool is_named_as_proto(const char *path)
 
 static tenon_status explain_failure(const tensor_loading *job, tenon_status status, tenon_error *error)
 {
-    const char *other_format = tn_describe_other_format(job->file.bytes, job->file.size);
-    if (other_format && !tn_is_npy(job->file))
-        status =
-            tn_error(error, TENON_INVALID_ARGUMENT, "this is not a .npy or .pb tensor but %s", other_format);
-    else if (status == TENON_INVALID_MODEL && job->file.size && !tn_is_npy(job->file) &&
-             !is_named_as_proto(job->path))
-        tn_error(error, status,
-                 "this is not a .npy or .pb tensor; make an array of it, and save that with numpy.save");
+    const char *remedy = "make an array of it, and save that with numpy.save";
+    const tn_other_format *other = tn_find_other_format(job->file);
+    bool is_numpy = tn_is_npy(job->file) || (tn_is_zip(job->file) && !tn_is_pytorch_archive(job->file));
+    if (!is_numpy && other)
+        status = tn_error(error, TENON_INVALID_ARGUMENT, "this is not a .npy or .pb tensor but %s; %s",
+                          other->name, other->is_wrapping ? other->remedy : remedy);
+    else if (status == TENON_INVALID_MODEL && job->file.size && !is_named_as_proto(job->path))
+        tn_error(error, status, "this is not a .npy or .pb tensor; %s", remedy);
     /* The wire reader blames the model, but here it was given an input. */
     if (status == TENON_INVALID_MODEL)
         status = TENON_INVALID_ARGUMENT;
@@ -164,8 +155,8 @@ tenon_status tenon_value_load(const char *path, const tenon_value_info *value, t
     tensor_loading job = {.path = path, .declared = value};
     TN_CHECK(tn_file_map(path, &job.file, error));
     tenon_status status = tn_try(&job.arena, read_stored_tensor, &job, error);
-    status = status == TENON_OK ? copy_out(job.stored, job.big_endian, out_tensor, error)
-                                : explain_failure(&job, status, error);
+    status =
+        status == TENON_OK ? copy_out(job.stored, out_tensor, error) : explain_failure(&job, status, error);
     for (int i = 0; i < job.external_files.count; i++)
         tn_file_unmap(&job.external_files.items[i]);
     tn_file_unmap(&job.file);

@@ -1,4 +1,5 @@
 /* Weights in files beside the model. */
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -108,6 +109,34 @@ static void test_stays_inside_the_folder(void **state)
                        "outside the model's folder");
 }
 
+/* The system follows links through any length of path, but realpath() gives up at PATH_MAX. */
+static void test_a_link_that_cannot_be_resolved_is_not_followed(void **state)
+{
+    (void)state;
+    enum { DEPTH = PATH_MAX / NAME_MAX + 1 };
+    char long_name[NAME_MAX + 1] = "", location[4 * DEPTH] = "", way_out[4 * DEPTH + 16] = "../private";
+    memset(long_name, 'x', NAME_MAX);
+    int folders[DEPTH + 1] = {open(scratch_path("model"), O_RDONLY)};
+    for (int i = 0; i < DEPTH; i++) {
+        assert_true(mkdirat(folders[i], long_name, 0700) == 0 && symlinkat(long_name, folders[i], "s") == 0);
+        folders[i + 1] = openat(folders[i], long_name, O_RDONLY);
+        memcpy(location + 2 * i, "s/w", sizeof "s/w");
+        memcpy(way_out + 3 * i, "../../private", sizeof "../../private");
+    }
+    assert_int_equal(symlinkat(way_out, folders[DEPTH], "w"), 0);
+    assert_int_equal(faccessat(folders[0], location, R_OK, 0), 0);
+
+    assert_refused(external("w", location, NULL, NULL), TENON_FILE_ERROR, "unreadable");
+
+    unlinkat(folders[DEPTH], "w", 0);
+    for (int i = DEPTH; i > 0; i--) {
+        close(folders[i]);
+        unlinkat(folders[i - 1], "s", 0);
+        unlinkat(folders[i - 1], long_name, AT_REMOVEDIR);
+    }
+    close(folders[0]);
+}
+
 static void test_loads_from_a_hub_cache(void **state)
 {
     (void)state;
@@ -159,6 +188,7 @@ int main(void)
         cmocka_unit_test(test_checks_offsets_and_lengths),
         cmocka_unit_test(test_names_a_bad_weights_file),
         cmocka_unit_test(test_stays_inside_the_folder),
+        cmocka_unit_test(test_a_link_that_cannot_be_resolved_is_not_followed),
         cmocka_unit_test(test_loads_from_a_hub_cache),
         cmocka_unit_test(test_loads_through_links_to_another_folder),
         cmocka_unit_test(test_bytes_need_a_folder),

@@ -307,7 +307,7 @@ static void test_names_other_formats(void **state)
         {LITERAL("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"), "git lfs pull"},
         {LITERAL("\n<!DOCTYPE html><html></html>"), "HTML"},
         {LITERAL("{\"error\": \"not found\"}"), "JSON"},
-        {LITERAL("PK\3\4\0\0archive/data.pkl"), "PyTorch"},
+        {LITERAL("PK\3\4\0\0"), "zip archive"},
         {LITERAL("\x80\2\x8a\nl"), "pickle"},
         {LITERAL("\2\0\0\0\0\0\0\0{}"), "safetensors"},
         {LITERAL("GGUF\3\0\0\0"), "GGUF"},

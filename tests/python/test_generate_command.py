@@ -54,8 +54,9 @@ def test_sampling_options(tmp_path, run, device):
 
 def test_a_system_message_and_a_prompt_from_standard_input(tmp_path, run):
     template = "{% for each in messages %}{{ each.role[0] + each.content }}{% endfor %}"
-    write(tmp_path, reciting(b"yes!", len("sAuBC")), tokenizer_config={"chat_template": template})
-    assert run("-", "--system", "A", "--stop", "!", input=b"\xef\xbb\xbfBC\r\n")[0] == b"yes\n"
+    write(tmp_path, reciting(b"yes!", len("sAuB\nC")), tokenizer_config={"chat_template": template})
+    from_windows = b"\xef\xbb\xbfB\r\nC\r\n"
+    assert run("-", "--system", "A", "--stop", "!", input=from_windows)[0] == b"yes\n"
 
 
 def test_a_failure_is_one_escaped_line(tmp_path, run):

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/cancel.h"
+#include "base/fence.h"
 
 #define SMALLEST_CHUNK ((size_t)16 << 10)
 #define LARGEST_CHUNK ((size_t)256 << 10)
@@ -81,7 +82,14 @@ static char *add_chunk(tn_arena *arena, size_t bytes)
     chunk->bytes = bytes;
     arena->chunks = chunk;
     arena->bytes += bytes;
+    TN_FENCE_OFF(chunk->memory, bytes);
     return chunk->memory;
+}
+
+static void *hand_out(char *memory, size_t bytes)
+{
+    TN_LIFT_FENCE(memory, bytes);
+    return memset(memory, 0, bytes);
 }
 
 void *tn_arena_allocate(tn_arena *arena, size_t count, size_t item_size)
@@ -89,10 +97,10 @@ void *tn_arena_allocate(tn_arena *arena, size_t count, size_t item_size)
     size_t bytes;
     if (__builtin_mul_overflow(count, item_size, &bytes) || bytes > SIZE_MAX / 2)
         tn_raise(arena, TENON_OUT_OF_MEMORY, "out of memory");
-    bytes = (bytes / ITEM_ALIGNMENT + (bytes % ITEM_ALIGNMENT || !bytes)) * ITEM_ALIGNMENT;
+    bytes = (bytes / ITEM_ALIGNMENT + (bytes % ITEM_ALIGNMENT || !bytes)) * ITEM_ALIGNMENT + TN_FENCE_BYTES;
     if (bytes > arena->room) {
         if (bytes > SMALLEST_CHUNK / 2)
-            return memset(add_chunk(arena, bytes), 0, bytes);
+            return hand_out(add_chunk(arena, bytes), count * item_size);
         size_t chunk_bytes = arena->chunks ? 2 * arena->chunks->bytes : SMALLEST_CHUNK;
         if (chunk_bytes > LARGEST_CHUNK)
             chunk_bytes = LARGEST_CHUNK;
@@ -102,7 +110,7 @@ void *tn_arena_allocate(tn_arena *arena, size_t count, size_t item_size)
     char *memory = arena->next;
     arena->next += bytes;
     arena->room -= bytes;
-    return memset(memory, 0, bytes);
+    return hand_out(memory, count * item_size);
 }
 
 void *tn_arena_copy(tn_arena *arena, const void *items, size_t count, size_t item_size)

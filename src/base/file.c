@@ -12,37 +12,70 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/fence.h"
+
 static tenon_status file_error(tenon_error *error, const char *verb, const char *path, const char *cause)
 {
     return tn_error(error, TENON_FILE_ERROR, "cannot %s \"%s\": %s", verb, path, cause);
 }
 
-static const char *map_descriptor(int descriptor, tn_file *file)
+static size_t rest_of_page(uintptr_t address)
+{
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    return (page - address % page) % page;
+}
+
+/* Root can change any file anyway, and may have made this one while building an image. */
+static bool is_private(const struct stat *facts)
+{
+    return (facts->st_uid == geteuid() || facts->st_uid == 0) && !(facts->st_mode & (S_IWGRP | S_IWOTH));
+}
+
+bool tn_is_private_folder(const char *path)
+{
+    struct stat facts;
+    return stat(path, &facts) == 0 && S_ISDIR(facts.st_mode) && is_private(&facts);
+}
+
+static const char *map_descriptor(int descriptor, bool must_be_private, tn_file *file)
 {
     struct stat facts;
     if (fstat(descriptor, &facts) != 0)
         return strerror(errno);
     if (!S_ISREG(facts.st_mode))
         return S_ISDIR(facts.st_mode) ? "it is a folder; name a file inside it" : "it is not a regular file";
+    if (must_be_private && !is_private(&facts))
+        return "another user can change it";
     if (facts.st_size == 0)
         return NULL;
     void *bytes = mmap(NULL, (size_t)facts.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0);
     if (bytes == MAP_FAILED)
         return strerror(errno);
     *file = (tn_file){bytes, (size_t)facts.st_size};
+    TN_FENCE_OFF(file->bytes + file->size, rest_of_page(file->size));
     return NULL;
+}
+
+static tenon_status map_path(const char *path, bool must_be_private, tn_file *out_file, tenon_error *error)
+{
+    *out_file = (tn_file){0};
+    /* Without O_NONBLOCK, opening a named pipe would wait for a writer. */
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | (must_be_private ? O_NOFOLLOW : 0));
+    if (descriptor < 0)
+        return file_error(error, "read", path, strerror(errno));
+    const char *cause = map_descriptor(descriptor, must_be_private, out_file);
+    close(descriptor);
+    return cause ? file_error(error, "read", path, cause) : TENON_OK;
 }
 
 tenon_status tn_file_map(const char *path, tn_file *out_file, tenon_error *error)
 {
-    *out_file = (tn_file){0};
-    /* Without O_NONBLOCK, opening a named pipe would wait for a writer. */
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (descriptor < 0)
-        return file_error(error, "read", path, strerror(errno));
-    const char *cause = map_descriptor(descriptor, out_file);
-    close(descriptor);
-    return cause ? file_error(error, "read", path, cause) : TENON_OK;
+    return map_path(path, false, out_file, error);
+}
+
+bool tn_file_map_private(const char *path, tn_file *out_file)
+{
+    return map_path(path, true, out_file, NULL) == TENON_OK;
 }
 
 tenon_status tn_file_map_zeros(size_t size, tn_file *out_file, tenon_error *error)
@@ -56,14 +89,16 @@ tenon_status tn_file_map_zeros(size_t size, tn_file *out_file, tenon_error *erro
 
 void tn_file_unmap(tn_file *file)
 {
-    if (file->bytes)
+    if (file->bytes) {
+        TN_LIFT_FENCE(file->bytes + file->size, rest_of_page(file->size));
         munmap((void *)file->bytes, file->size);
+    }
     *file = (tn_file){0};
 }
 
 void tn_file_release_pages(const void *bytes, size_t size)
 {
-    size_t page = (size_t)sysconf(_SC_PAGESIZE), skipped = (page - (uintptr_t)bytes % page) % page;
+    size_t page = (size_t)sysconf(_SC_PAGESIZE), skipped = rest_of_page((uintptr_t)bytes);
     if (size >= skipped + page)
         madvise((char *)bytes + skipped, (size - skipped) / page * page, MADV_DONTNEED);
 }

@@ -15,6 +15,10 @@ typedef struct tn_file {
 /* Maps a regular file, read-only. The error names the path. */
 tenon_status tn_file_map(const char *path, tn_file *out_file, tenon_error *error);
 
+/* A file or a folder is private if no user but this one and root can write it. A link to a file is not. */
+bool tn_file_map_private(const char *path, tn_file *out_file);
+bool tn_is_private_folder(const char *path);
+
 /* Zeros that take no memory. */
 tenon_status tn_file_map_zeros(size_t size, tn_file *out_file, tenon_error *error);
 

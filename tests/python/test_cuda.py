@@ -276,3 +276,31 @@ def test_no_text_of_the_model_reaches_the_generated_code(gpu):
     assert "marker" not in code
     weights = np.exp(np.arange(4.0))
     assert_allclose(session.run(None, feed)[0], np.tile(weights / weights.sum(), (3, 1)), rtol=1e-5)
+
+
+def test_the_code_of_every_kind_of_kernel_is_the_same_under_any_names(gpu):
+    def code_with(name):
+        def node(kind, inputs, output, **attributes):
+            inputs, outputs = [name(each) for each in inputs.split()], [name(output)]
+            outputs += [name("places")] * (kind == "TopK")
+            return helper.make_node(kind, inputs, outputs, name(kind), name("doc"), **attributes)
+
+        nodes = [
+            node("Attention", "x x x mask", "mixed"),
+            node("MatMul", "mixed weight", "product"),
+            node("CumSum", "product axis", "sums"),
+            node("TopK", "sums two", "largest"),
+            node("ScatterElements", "product places largest", "scattered", axis=3),
+            node("LayerNormalization", "scattered gain", "y"),
+        ]
+        weights = {"weight": np.eye(16, dtype=np.float32), "gain": np.ones(16, np.float32)}
+        weights |= {"axis": np.array(3), "two": np.array([2])}
+        inputs = [value(name("x"), np.float32, [1, 2, name("length"), 16])]
+        inputs += [value(name("mask"), bool, [name("length")] * 2)]
+        model = build(nodes, inputs, [name("y")], {name(k): w for k, w in weights.items()}, 23)
+        feed = {name("x"): np.ones((1, 2, 5, 16), np.float32), name("mask"): np.eye(5, dtype=bool)}
+        return session_for(model, gpu).inspect("kernels", feed)
+
+    plain = code_with(lambda role: role)
+    assert "attention" in plain
+    assert code_with(lambda role: f'{role} */ marker"\n#error marker') == plain

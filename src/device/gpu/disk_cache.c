@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 static bool name_folder(tn_disk_cache *cache)
 {
@@ -36,21 +35,14 @@ static void create_folders(char *path)
     mkdir(path, 0700);
 }
 
-/* The GPU runs what is cached, so nobody else may be able to put it there. Root can anyway, and may have
- * filled the cache while building an image. */
-static bool is_private(const char *folder)
-{
-    struct stat facts;
-    return stat(folder, &facts) == 0 && S_ISDIR(facts.st_mode) &&
-           (facts.st_uid == geteuid() || facts.st_uid == 0) && !(facts.st_mode & (S_IWGRP | S_IWOTH));
-}
-
+/* The GPU runs what is cached, so nobody else may be able to put it there. Each file is checked too, since
+ * whoever owns a folder further up could replace this one. */
 void tn_disk_cache_open(tn_disk_cache *cache)
 {
     bool named = name_folder(cache);
     if (named)
         create_folders(cache->folder);
-    if (!named || !is_private(cache->folder))
+    if (!named || !tn_is_private_folder(cache->folder))
         cache->folder[0] = 0;
 }
 
@@ -63,7 +55,7 @@ static bool name_file(const tn_disk_cache *cache, tn_digest name, const char *ki
 static bool map_file(const tn_disk_cache *cache, tn_digest name, const char *kind, tn_file *out_file)
 {
     char path[PATH_MAX];
-    return name_file(cache, name, kind, path) && tn_file_map(path, out_file, NULL) == TENON_OK;
+    return name_file(cache, name, kind, path) && tn_file_map_private(path, out_file);
 }
 
 static bool write_file(const tn_disk_cache *cache, tn_digest name, const char *kind, const void *bytes,

@@ -7,6 +7,8 @@
 #   make extra      the tests that `make test` leaves out: published models, other libraries' exports, benchmark scripts
 #   make sanitize   the quick tests again, under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make threads    the C tests of threads and of a program under load, under ThreadSanitizer
+#   make fuzz       libFuzzer on the readers and the compiler; needs Clang
+#   make faults     fail each allocation and file operation in turn, over thousands of small models
 #   make arm        cross-build for AArch64, and run the C tests and the tiny models under QEMU
 #   make lint       clang-format, clang-tidy, ruff and mypy
 #   make bench      time Tenon beside ONNX Runtime, OpenVINO and llama.cpp
@@ -18,9 +20,12 @@ PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CMAKE_OPTIONS ?=
 RELEASE ?= build/release
+FUZZ ?= tensor checkpoint model
+FUZZ_SECONDS ?= 1200
 
 TOOLS := $(CURDIR)/build/venv/bin
 PYTEST := $(TOOLS)/python -m pytest -q --numprocesses $(JOBS) --dist worksteal
+HARVESTED = $(filter-out %standard.py,$(wildcard tests/python/test_operators_*.py)) tests/python/test_attention.py
 C_FILES = $(shell find include src python tests examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 export PYTHONPATH := $(CURDIR)/build/test/python
 export TENON_COMMAND := $(CURDIR)/build/test/tenon
@@ -31,7 +36,7 @@ export PYTHONPYCACHEPREFIX := $(CURDIR)/build/bytecode
 export ORT_DISABLE_TELEMETRY := 1
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo train test quick extra sanitize threads arm lint bench docs models test-build sanitize-build clean
+.PHONY: demo train test quick extra sanitize threads fuzz faults arm lint bench docs models test-build sanitize-build clean
 
 demo:
 	cmake -S . -B $(RELEASE)
@@ -57,10 +62,29 @@ extra: test-build
 # whose exceptions it intercepts. Python also leaks by design. The command needs neither allowance.
 sanitize: test-build sanitize-build models
 	cd build/sanitize && ctest --parallel $(JOBS) --output-on-failure
-	TENON_COMMAND=build/sanitize/tenon $(PYTEST) tests/python/test_command*.py -m "not slow"
+	TENON_COMMAND=build/sanitize/tenon $(PYTEST) tests/python/test_command*.py tests/python/test_faults.py -m "not slow"
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONPATH=$(CURDIR)/build/sanitize/python \
-	$(PYTEST) tests/python --capture=sys -m "not slow and not extra" --ignore-glob "tests/python/test_command*.py" $(ARGS)
+	$(PYTEST) tests/python --capture=sys -m "not slow and not extra" --ignore-glob "tests/python/test_command*.py" \
+	    --ignore tests/python/test_faults.py $(ARGS)
+
+# What a target learns is kept in build/fuzz/corpus for the next time. A finding is left in build/fuzz.
+fuzz: build/seeds/ready
+	cmake -S . -B build/fuzz -G Ninja -DCMAKE_MAKE_PROGRAM=$(TOOLS)/ninja --log-level=WARNING -DCMAKE_C_COMPILER=clang \
+	    -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-O1 -DTENON_SANITIZE=address,undefined,fuzzer-no-link
+	$(TOOLS)/ninja -C build/fuzz -j $(JOBS) --quiet $(FUZZ:%=fuzz_%)
+	cd build/fuzz && for target in $(FUZZ); do mkdir -p corpus/$$target && \
+	    tests/fuzz/fuzz_$$target -max_total_time=$(FUZZ_SECONDS) -max_len=16384 -timeout=60 -print_final_stats=1 \
+	    -artifact_prefix=$$target- $(ARGS) corpus/$$target ../seeds/$$target || exit; done
+
+faults: build/seeds/ready
+	build/test/tests/faults/faults cpu build/seeds/model/* build/seeds/checkpoint/* examples/llama_loss/model.onnx | tail -1
+
+# The small models that the tests of operators run are seeds too.
+build/seeds/ready: tests/fuzz/seeds.py tests/fuzz/harvest.py | test-build
+	$(TOOLS)/python -m tests.fuzz.seeds $(@D)
+	TENON_FUZZ_SEEDS=$(@D) $(PYTEST) -p tests.fuzz.harvest -m "not slow and not extra" $(HARVESTED)
+	touch $@
 
 # Some of these tests start threads in a forked child, which ThreadSanitizer refuses by default.
 threads: build/venv/ready build/cmocka/ready

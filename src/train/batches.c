@@ -117,10 +117,12 @@ tenon_status tenon_trainer_accumulate(tenon_trainer *trainer, const tenon_tensor
 tenon_status tenon_trainer_step(tenon_trainer *trainer, const tenon_tensor *inputs, size_t input_count,
                                 tenon_error *error)
 {
+    if (!trainer || trainer->progress.pending_batches + 1 < trainer->progress.batches_per_step)
+        return tenon_trainer_accumulate(trainer, inputs, input_count, error);
+    /* A batch cannot be taken back, so the update must not run out of memory after it. */
+    TN_CHECK(tn_rehearse_update(trainer, error));
     TN_CHECK(tenon_trainer_accumulate(trainer, inputs, input_count, error));
-    const tenon_progress *progress = &trainer->progress;
-    return progress->pending_batches < progress->batches_per_step ? TENON_OK
-                                                                  : tenon_trainer_update(trainer, error);
+    return tenon_trainer_update(trainer, error);
 }
 
 tenon_status tenon_trainer_inspect(tenon_trainer *trainer, const tenon_tensor *inputs, size_t input_count,

@@ -194,17 +194,36 @@ static tenon_status update_stretch(tenon_trainer *trainer, const double *coeffic
                   : TENON_OK;
 }
 
-static tenon_status update_weights(tenon_trainer *trainer, double rate, double gradient_factor,
-                                   tenon_error *error)
+static tenon_status need_moments(tenon_trainer *trainer, tenon_error *error)
 {
     for (int i = 0; i < tn_moment_count(&trainer->settings); i++)
         TN_CHECK(tn_need_vector(trainer, TN_FIRST_MOMENTS + i, error));
+    return TENON_OK;
+}
+
+static tenon_status update_weights(tenon_trainer *trainer, double rate, double gradient_factor,
+                                   tenon_error *error)
+{
+    TN_CHECK(need_moments(trainer, error));
     double coefficients[COEFFICIENT_COUNT] = {gradient_factor};
     work_out(trainer, rate, trainer->settings.weight_decay, coefficients);
     TN_CHECK(update_stretch(trainer, coefficients, 0, trainer->decayed_length, error));
     work_out(trainer, rate, 0, coefficients);
     return update_stretch(trainer, coefficients, trainer->decayed_length,
                           trainer->length - trainer->decayed_length, error);
+}
+
+/* An update of the spare elements takes the same workspace and kernels as a real one. */
+tenon_status tn_rehearse_update(tenon_trainer *trainer, tenon_error *error)
+{
+    if (trainer->has_rehearsed_update)
+        return TENON_OK;
+    double norm, coefficients[COEFFICIENT_COUNT] = {[EPSILON] = 1};
+    TN_CHECK(measure_gradients(trainer, &norm, error));
+    TN_CHECK(need_moments(trainer, error));
+    TN_CHECK(update_stretch(trainer, coefficients, trainer->length, TN_SPARE_ELEMENTS, error));
+    trainer->has_rehearsed_update = true;
+    return TENON_OK;
 }
 
 static void adjust_loss_scale(tenon_trainer *trainer, bool overflowed)

@@ -38,6 +38,10 @@ typedef struct tn_settings {
     int64_t warmup_steps, total_steps, accumulate, loss_scale_steps, seed, replica;
 } tn_settings;
 
+/* The vectors that an update reads end in this many elements that belong to no variable. They are enough for
+ * a kernel to take all the scratch memory that it ever does. */
+#define TN_SPARE_ELEMENTS 4096
+
 typedef enum tn_vector {
     TN_WEIGHTS,
     TN_GRADIENTS,
@@ -81,6 +85,7 @@ struct tenon_trainer {
     tenon_model *training_model;
     tenon_context *training, *evaluation;
     tenon_context *adding, *measuring, *updating; /* see optimizer.c */
+    bool has_rehearsed_update;
     tenon_context *copying;
     const char *warning;
 
@@ -163,6 +168,9 @@ tenon_status tn_open_optimizer(tenon_trainer *trainer, tenon_error *error);
 
 /* How many vectors the optimizer keeps, from TN_FIRST_MOMENTS on. */
 int tn_moment_count(const tn_settings *settings);
+
+/* Changes nothing, but after it an update needs no more memory. */
+tenon_status tn_rehearse_update(tenon_trainer *trainer, tenon_error *error);
 
 /* Adds the batch's gradients to the pending ones. */
 tenon_status tn_add_batch_gradients(tenon_trainer *trainer, tenon_error *error);

@@ -56,7 +56,8 @@ tenon_status tn_need_vector(tenon_trainer *trainer, tn_vector vector, tenon_erro
 {
     if (trainer->vectors[vector])
         return TENON_OK;
-    int64_t length = vector >= TN_STATISTICS ? trainer->statistics_length : trainer->length;
+    int64_t length =
+        vector >= TN_STATISTICS ? trainer->statistics_length : trainer->length + TN_SPARE_ELEMENTS;
     TN_CHECK(tn_pool_take_exactly(&trainer->device->pool,
                                   (size_t)tn_max(length, 1) * tenon_dtype_size(trainer->dtype),
                                   &trainer->vectors[vector], error));

@@ -250,8 +250,6 @@ static tenon_status finish_run(const char *model, const char *checkpoint, tenon_
         TN_CHECK(try_to_open(model, adamw, trainer));
     for (;;) {
         const tenon_progress *progress = tenon_trainer_progress(*trainer);
-        if (progress->pending_batches == 2)
-            TN_CHECK(tenon_trainer_update(*trainer, &error));
         if (progress->batches == 4)
             return TENON_OK;
         if (progress->batches == 3) {

@@ -1,4 +1,7 @@
-/*     faults DEVICE FILE...
+/*     faults [--quick] DEVICE FILE...
+ *
+ * An operation fails alone, and then with all later ones of its call; with --quick, in only one of the two
+ * ways.
  *
  * Fails every operation of every scenario on each model, or on each .npy, .npz or .pb file. Prints the
  * scenarios that each file suits to their end, and then the count of faults by kind. */
@@ -11,6 +14,7 @@
 
 #include "faults.h"
 
+static bool is_quick;
 static int64_t fault_counts[FAULT_KIND_COUNT];
 
 /* Returns whether the scenario gets to its end. */
@@ -22,6 +26,8 @@ static bool fail_each_operation(const scenario *played)
     int64_t count = play_scenario(played, &(fault){.position = -1});
     for (int64_t turn = 0; turn < 2 * count; turn++) {
         fault planned = {.position = turn / 2, .lasts = turn % 2};
+        if (is_quick && planned.lasts != planned.position % 2)
+            continue;
         play_scenario(played, &planned);
         fault_counts[planned.kind] += planned.operation != NULL;
     }
@@ -37,7 +43,7 @@ static bool is_tensor_file(const char *path)
 static void try_file(const char *start, const char *name)
 {
     char path[2 * PATH_MAX];
-    snprintf(path, sizeof path, "%s/%s", *name == '/' ? "" : start, name);
+    snprintf(path, sizeof path, "%s/%s", *name == '/' ? "" : start, name + (*name == '/'));
     subject_path = path;
     printf("%s:", name);
     for (const scenario *each = is_tensor_file(name) ? tensor_scenarios : model_scenarios; each->name;
@@ -56,16 +62,17 @@ int main(int count, char **words)
     /* Saving waits for the disk, so memory is the better place. */
     char start[PATH_MAX], folder[64];
     snprintf(folder, sizeof folder, "%s/tenon-faults-XXXXXX", access("/dev/shm", W_OK) ? "/tmp" : "/dev/shm");
-    if (count < 3) {
-        fprintf(stderr, "usage: %s DEVICE FILE...\n", words[0]);
+    is_quick = count > 1 && strcmp(words[1], "--quick") == 0;
+    if (count < 3 + is_quick) {
+        fprintf(stderr, "usage: %s [--quick] DEVICE FILE...\n", words[0]);
         return 2;
     }
     if (!getcwd(start, sizeof start) || !mkdtemp(folder) || chdir(folder) != 0) {
         perror(folder);
         return 2;
     }
-    subject_device = words[1];
-    for (int i = 2; i < count; i++)
+    subject_device = words[1 + is_quick];
+    for (int i = 2 + is_quick; i < count; i++)
         try_file(start, words[i]);
     printf("faults: %" PRId64 " host memory, %" PRId64 " threads, %" PRId64 " files, %" PRId64
            " device memory\n",

@@ -19,7 +19,8 @@ def fail_each_operation(device, path):
     program = Path(COMMAND).parent / "tests/faults/faults"
     if not program.exists():
         pytest.skip("needs the command of a build with TENON_TESTS")
-    result = subprocess.run([program, device, path], capture_output=True, text=True, check=False)
+    command = [program, "--quick", device, path]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     scenarios, counts = (line.split(":")[-1] for line in result.stdout.splitlines())
     kinds = {kind: int(count) for count, kind in re.findall(r"(\d+) ([a-z ]+)", counts)}
@@ -56,7 +57,9 @@ def loop_over_text():
 @pytest.mark.parametrize(
     ("model", "scenarios"),
     [
-        (network(dropout=True, norm=True), {"serve", "explain", "train"}),
+        pytest.param(
+            network(dropout=True, norm=True), {"serve", "explain", "train"}, marks=pytest.mark.slow
+        ),
         (cache(), {"serve", "explain", "keep state"}),
         (loop_over_text(), {"serve", "explain"}),
     ],

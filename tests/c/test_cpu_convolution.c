@@ -105,8 +105,7 @@ static void set_axis(tn_convolution *c, int axis, axis_shape shape)
 static tn_convolution square(int64_t groups, int64_t in, int64_t out, int64_t size, int64_t kernel,
                              int64_t stride)
 {
-    tn_convolution c = {
-        .is_planar = true, .batch = 1, .groups = groups, .in_channels = in, .out_channels = out};
+    tn_convolution c = {.batch = 1, .groups = groups, .in_channels = in, .out_channels = out};
     set_axis(&c, 0, (axis_shape){1, 1, 1, 1});
     for (int axis = 1; axis < 3; axis++)
         set_axis(&c, axis, (axis_shape){size, kernel, stride, 1, kernel / 2, kernel / 2});
@@ -115,7 +114,6 @@ static tn_convolution square(int64_t groups, int64_t in, int64_t out, int64_t si
 
 static void randomise_axes(tn_convolution *c, int rank)
 {
-    c->is_planar = rank < 3;
     for (int axis = 0; axis < 3; axis++) {
         axis_shape shape = {1, 1, 1, 1};
         if (axis >= 3 - rank) {
@@ -147,8 +145,9 @@ static void random_depthwise_geometries(void **state)
     for (int i = 0; i < 200; i++) {
         tn_convolution c = {.batch = random_between(1, 2)};
         c.in_channels = c.groups = random_between(1, one_in(12) ? 210 : 20);
-        c.out_channels = c.groups * (one_in(4) ? random_between(2, 3) : 1);
-        randomise_axes(&c, i % 5 == 0 ? 1 : i % 25 == 1 ? 3 : 2);
+        c.out_channels = c.groups * (one_in(4) ? random_between(2, 4) : 1);
+        c.in_channels *= c.groups <= 20 && one_in(4) ? random_between(2, 8) : 1;
+        randomise_axes(&c, i % 5 == 0 ? 1 : i % 5 == 1 ? 3 : 2);
         check_convolution(state, c);
     }
 }

@@ -27,7 +27,7 @@ class Formula:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.shape = [
-            self.random.choice(sizes) for sizes in ([1, 3], [1, 5, 13], [8, 13, 24, 100, 1100])
+            self.random.choice(sizes) for sizes in ([1, 3], [1, 5, 37], [8, 13, 24, 100, 1100])
         ]
         self.nodes, self.feed, self.weights, self.values = [], {}, {}, {}
         self.floats = [self.source(self.shape, np.float32)]
@@ -60,6 +60,10 @@ class Formula:
         self.values[name] = self.feed[name] = (
             elements.astype(np.int32) if whole else elements
         ).astype(dtype)
+        if self.random.randrange(4) == 0:
+            order = self.random.sample(range(3), 3)
+            self.feed[name] = self.values[name].transpose(np.argsort(order)).copy()
+            name = self.add("Transpose", [name], self.values[name], perm=order)
         return self.cast(name, np.float32)
 
     def operand(self):

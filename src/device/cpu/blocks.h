@@ -65,6 +65,11 @@ typedef struct tn_block_routines {
     int64_t (*check_indices)(int64_t *out, const void *indices, int64_t count, int64_t limit, bool wraps);
 
     tn_chain_runner *run_chain;
+
+    /* out[row, column] = x[row + column · x_stride], of 4 bytes each. Rows of `out` are whole vectors. */
+    void (*transpose)(void *out, int64_t out_stride, const void *x, int64_t x_stride, int64_t rows,
+                      int64_t columns);
+
     const tn_vector_math *math;
 } tn_block_routines;
 

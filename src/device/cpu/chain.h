@@ -90,8 +90,10 @@ const tn_chain *tn_write_chain(tn_arena *arena, const tn_block_routines *routine
 /* A chain with all that it needs of a run. */
 typedef struct tn_bound_chain {
     const tn_chain *chain;
-    tn_chain_runner *run;
+    const tn_block_routines *routines;
     int loop_count;
+    int cross_loop; /* if some loads are transposed, the loop along which their elements are adjacent; or -1
+                     */
     int64_t extents[TN_MAX_LOOPS];
     struct {
         char *data;
@@ -100,11 +102,16 @@ typedef struct tn_bound_chain {
 } tn_bound_chain;
 
 /* False if this run's strides do not suit a chain, or it has no points. */
-bool tn_bind_chain(tn_bound_chain *bound, const tn_chain *chain, tn_chain_runner *run, const tn_frame *frame);
+bool tn_bind_chain(tn_bound_chain *bound, const tn_chain *chain, const tn_block_routines *routines,
+                   const tn_frame *frame);
 
 /* Runs it at the points of a tile, whose values are NULL unless the kernel is an epilogue; or at a range. */
 void tn_run_chain_on_tile(const tn_bound_chain *bound, const tn_tile *tile);
 void tn_run_chain_on_points(const tn_bound_chain *bound, int64_t first, int64_t count);
+
+/* A chain with transposed loads runs only on *squares* of its last loop and its cross loop. */
+int64_t tn_count_chain_squares(const tn_bound_chain *bound);
+void tn_run_chain_on_squares(const tn_bound_chain *bound, int64_t first, int64_t count);
 
 /* A sink whose tiles the chain finishes. */
 tn_sink tn_chain_sink(tn_bound_chain *bound);

@@ -113,7 +113,6 @@ typedef struct tn_block_gemm {
  * size 1, with stride and dilation 1 and no padding. */
 typedef struct tn_convolution {
     tn_dtype dtype, filter_dtype; /* the same, unless they are bytes */
-    bool is_planar;               /* it has at most two spatial axes of its own */
     int64_t batch, groups, in_channels, out_channels;
     int64_t in[TN_MAX_SPATIAL_RANK], out[TN_MAX_SPATIAL_RANK], kernel[TN_MAX_SPATIAL_RANK];
     int64_t strides[TN_MAX_SPATIAL_RANK], dilations[TN_MAX_SPATIAL_RANK];
@@ -123,7 +122,7 @@ typedef struct tn_convolution {
     const void *packed_filter; /* from pack_filter(); `filter` is then not read */
 
     /* If 2 or 4, a packed filter is applied by Winograd's method, to tiles of that side. That takes float32,
-     * one group, and a kernel of 1x3x3 with no stride or dilation, that is planar. */
+     * one group, and a kernel of 1x3x3 with no stride or dilation, over an input of depth 1. */
     int winograd_tile;
 
     tn_zero_points input_zero, filter_zero; /* for bytes */
@@ -131,14 +130,21 @@ typedef struct tn_convolution {
 } tn_convolution;
 
 /* Sums of this many products of centred bytes are exact in float32. */
-#define TN_MOST_DEPTHWISE_BYTE_TAPS ((1 << 24) / (UINT8_MAX * UINT8_MAX))
+#define TN_MOST_DEPTHWISE_BYTE_TERMS ((1 << 24) / (UINT8_MAX * UINT8_MAX))
 
-/* Whether it goes to the routine for filters that each read one channel of a plane. That takes bytes too,
- * but packs their filter itself, since it needs the zero points. */
+/* The most outputs and inputs of a group that is too narrow for a matrix product. */
+#define TN_MOST_DEPTHWISE_OUTPUTS 4
+#define TN_MOST_DEPTHWISE_MEMBERS 8
+
+/* Whether it goes to the routine for narrow groups. That takes bytes too, but packs their filter itself,
+ * since it needs the zero points. */
 static inline bool tn_is_depthwise(const tn_convolution *c)
 {
-    return c->groups > 1 && c->groups == c->in_channels && c->is_planar &&
-           (tn_is_float(c->dtype) || c->kernel[1] * c->kernel[2] <= TN_MOST_DEPTHWISE_BYTE_TAPS);
+    int64_t members = c->in_channels / c->groups,
+            terms = members * c->kernel[0] * c->kernel[1] * c->kernel[2];
+    return c->out_channels <= TN_MOST_DEPTHWISE_OUTPUTS * c->groups &&
+           (members == 1 || (members > 1 && members <= TN_MOST_DEPTHWISE_MEMBERS && c->dilations[2] == 1)) &&
+           (tn_is_float(c->dtype) || terms <= TN_MOST_DEPTHWISE_BYTE_TERMS);
 }
 
 /* [batch, head, position, feature], with the features adjacent. */
@@ -188,7 +194,7 @@ typedef struct tn_product_routines {
     void (*pack_matrix)(const tn_gemm *gemm, void *packed, tn_thread_pool *pool);
     bool (*gemm)(const tn_gemm *gemm, tn_team *team);
 
-    /* Packing needs neither the input, nor its sizes and steps. */
+    /* Packing needs neither the input, nor its sizes, strides and padding. */
     size_t (*packed_filter_bytes)(const tn_convolution *convolution);
     void (*pack_filter)(const tn_convolution *convolution, void *packed, tn_thread_pool *pool);
     bool (*convolve)(const tn_convolution *convolution, tn_team *team);

@@ -159,7 +159,7 @@ bool tn_cpu_run_heavy(tn_cpu_stream *stream, const tn_step *step, const tn_frame
                              .arrays = {{frame->buffers[step->result], sizeof(float), true}}});
 
     tn_bound_chain chain;
-    if (tn_cpu_bind_chain(stream->cpu, prepared->epilogue, frame, &chain))
+    if (tn_cpu_bind_chain(stream->cpu, prepared->epilogue, frame, &chain) && chain.cross_loop < 0)
         return run(stream, step, frame, tn_chain_sink(&chain));
 
     tn_bound_script epilogue;

@@ -99,7 +99,7 @@ bool tn_cpu_bind_kernel(const tn_cpu *cpu, const tn_cpu_kernel *kernel, const tn
 bool tn_cpu_bind_chain(const tn_cpu *cpu, const tn_cpu_kernel *kernel, const tn_frame *frame,
                        tn_bound_chain *out_bound)
 {
-    return kernel->chain && tn_bind_chain(out_bound, kernel->chain, cpu->blocks->run_chain, frame) &&
+    return kernel->chain && tn_bind_chain(out_bound, kernel->chain, cpu->blocks, frame) &&
            out_bound->extents[out_bound->loop_count - 1] >= SHORTEST_CHAINED_ROW;
 }
 
@@ -112,7 +112,7 @@ static int64_t count_tasks(const tn_team *team, double work)
 
 typedef struct chain_job {
     tn_bound_chain bound;
-    int64_t total, per_task;
+    int64_t total, per_task; /* points, or squares */
 } chain_job;
 
 static void run_chain_range(void *argument, int64_t index, int worker)
@@ -120,7 +120,8 @@ static void run_chain_range(void *argument, int64_t index, int worker)
     (void)worker;
     const chain_job *job = argument;
     int64_t first = index * job->per_task;
-    tn_run_chain_on_points(&job->bound, first, tn_min(job->per_task, job->total - first));
+    (job->bound.cross_loop < 0 ? tn_run_chain_on_points : tn_run_chain_on_squares)(
+        &job->bound, first, tn_min(job->per_task, job->total - first));
 }
 
 static bool run_as_chain(tn_cpu_stream *stream, const tn_cpu_kernel *kernel, const tn_frame *frame)
@@ -132,7 +133,9 @@ static bool run_as_chain(tn_cpu_stream *stream, const tn_cpu_kernel *kernel, con
     for (int loop = 0; loop < job.bound.loop_count; loop++)
         job.total *= job.bound.extents[loop];
     int64_t tasks = count_tasks(&stream->team, (double)job.total * kernel->chain->links.count);
-    job.per_task = tn_round_up(tn_divide_up(job.total, tasks), TN_ALIGNMENT);
+    bool by_squares = job.bound.cross_loop >= 0;
+    job.total = by_squares ? tn_count_chain_squares(&job.bound) : job.total;
+    job.per_task = tn_round_up(tn_divide_up(job.total, tasks), by_squares ? 1 : TN_ALIGNMENT);
     tn_parallel_for(stream->team.pool, tn_divide_up(job.total, job.per_task), run_chain_range, &job);
     return true;
 }

@@ -4,7 +4,7 @@
 #include "device/cpu/cpu.h"
 #include "device/weights.h"
 
-/* Winograd's transforms cost more than they save with fewer channels, or pixels. */
+/* Winograd's transforms cost more than they save with fewer input channels, or pixels. */
 #define FEWEST_WINOGRAD_CHANNELS 16
 #define FEWEST_WINOGRAD_PIXELS 16
 
@@ -62,14 +62,14 @@ static tn_convolution describe_filter(tn_bindings *bindings, const tn_step *step
     int64_t groups = step->node->attributes.convolution.groups;
     tn_convolution convolution = {step->operands[0].dtype,
                                   filter->dtype,
-                                  .is_planar = filter->rank <= 4,
                                   .groups = groups,
                                   .in_channels = value_of(bindings, filter->dims[filter->rank - 1]) * groups,
                                   .out_channels = value_of(bindings, filter->dims[0]),
                                   .filter = data};
     for (int i = 0, axis = filter->rank - 1 - TN_MAX_SPATIAL_RANK; i < TN_MAX_SPATIAL_RANK; i++, axis++) {
         convolution.kernel[i] = axis < 1 ? 1 : value_of(bindings, filter->dims[axis]);
-        convolution.in[i] = convolution.out[i] = convolution.strides[i] = convolution.dilations[i] = 1;
+        convolution.dilations[i] = axis < 1 ? 1 : step->node->attributes.convolution.dilations[axis - 1];
+        convolution.in[i] = convolution.out[i] = convolution.strides[i] = 1;
     }
     return convolution;
 }
@@ -120,7 +120,7 @@ static const void *pack_weight(const tn_cpu *cpu, const tn_plan *plan, const tn_
     tn_position *position = &weight.access.position;
     const tn_buffer *buffer = &plan->buffers.items[weight.access.buffer];
     packing job = {routines_for(cpu, node), cpu->pool, .is_filter = tn_is_convolution(node)};
-    int64_t form[5 + 2 * TN_MAX_RANK] = {0, node->primitive, weight.dtype, winograd_tile,
+    int64_t form[6 + 2 * TN_MAX_RANK] = {0, node->primitive, weight.dtype, winograd_tile,
                                          job.is_filter ? node->attributes.convolution.groups : 0};
     int form_count = 5,
         first_axis = job.is_filter || node->primitive == TN_BLOCK_MATMUL ? 0 : weight.rank - 2;
@@ -145,6 +145,7 @@ static const void *pack_weight(const tn_cpu *cpu, const tn_plan *plan, const tn_
     if (job.is_filter) {
         job.convolution = describe_filter(NULL, step, &weight, NULL);
         job.convolution.winograd_tile = winograd_tile;
+        form[form_count++] = tn_is_depthwise(&job.convolution);
         if (tn_multiplies_bytes(node) && tn_is_depthwise(&job.convolution))
             return NULL;
         bytes = job.routines->packed_filter_bytes(&job.convolution);
@@ -166,7 +167,7 @@ static int choose_winograd_tile(const tn_plan *plan, tn_value node)
                  a->convolution.groups == 1 && !plan->forgoes_winograd &&
                  tn_size_is_constant(plan->sizes, filter->dims[3], &in_channels) &&
                  tn_size_is_constant(plan->sizes, filter->dims[0], &out_channels) &&
-                 tn_min(in_channels, out_channels) >= FEWEST_WINOGRAD_CHANNELS;
+                 in_channels >= FEWEST_WINOGRAD_CHANNELS;
     for (int i = 0; suits && i < 2; i++)
         suits = tn_size_is(plan->sizes, filter->dims[1 + i], 3) && a->convolution.strides[i] == 1 &&
                 a->convolution.dilations[i] == 1;
@@ -229,7 +230,6 @@ static bool convolve(tn_cpu_stream *stream, const tn_step *step, const tn_cpu_pr
         convolution.out[i] = tn_size_value(frame->bindings, node->dims[axis]);
         convolution.padding[i] = tn_size_value(frame->bindings, node->sizes[axis - 1]);
         convolution.strides[i] = node->attributes.convolution.strides[axis - 1];
-        convolution.dilations[i] = node->attributes.convolution.dilations[axis - 1];
     }
     convolution.input = tn_cpu_locate_operand(frame, input);
     convolution.packed_filter = prepared->packed[1];

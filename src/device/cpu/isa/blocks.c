@@ -3,6 +3,7 @@
 
 #include <math.h>
 
+#include "device/cpu/isa/matrix.h"
 #include "device/cpu/isa/routines.h"
 #include "device/cpu/vector_math.h"
 #include "ir/random.h"
@@ -311,6 +312,12 @@ REDUCTION(max_u8, u8, u64, INTEGER_MAX)
     FOR_EACH_ELEMENT(patch, patch.stride, out[in_block] = first + in_memory)
 }
 
+static void transpose(void *out, int64_t out_stride, const void *x, int64_t x_stride, int64_t rows,
+                      int64_t columns)
+{
+    tn_copy_matrix(out, out_stride, &(tn_matrix){x, TN_F32, 1, x_stride}, rows, columns);
+}
+
 static int64_t check_indices(int64_t *restrict out, const void *indices, int64_t count, int64_t limit,
                              bool wraps)
 {
@@ -403,5 +410,6 @@ const tn_block_routines
             .offsets = offsets,
             .check_indices = check_indices,
             .run_chain = tn_run_chain,
+            .transpose = transpose,
             .math = &MATH,
 };

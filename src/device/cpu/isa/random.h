@@ -6,8 +6,6 @@
 #include "device/cpu/isa/vector.h"
 #include "ir/random.h"
 
-typedef int32_t vector_integers __attribute__((vector_size(sizeof(vector))));
-
 typedef struct random_lanes {
     vector_bits low, high; /* with the key added */
     uint32_t low_key;

@@ -6,6 +6,7 @@
 #ifndef TN_BASE_REGEX_H
 #define TN_BASE_REGEX_H
 
+#include "base/arena.h"
 #include "base/utf8.h"
 
 typedef struct tn_character_range {

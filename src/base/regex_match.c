@@ -2,6 +2,7 @@
  *
  * A thread is a step that waits for a character, and where its match began. Threads are listed by that place,
  * so when two reach one step, keeping only the first keeps the leftmost match. */
+#include "base/letter_case.h"
 #include "base/regex.h"
 
 typedef struct thread {

@@ -1,8 +1,7 @@
-/* Characters in UTF-8 text. Nothing here depends on the program's locale. */
+/* Characters in UTF-8 text. */
 #ifndef TN_BASE_UTF8_H
 #define TN_BASE_UTF8_H
 
-#include "base/arena.h"
 #include "base/characters.h"
 
 /* What a byte that starts no well-formed character is read as. */
@@ -22,12 +21,5 @@ uint32_t tn_read_character(const char **at, const char *end);
 char *tn_write_character(char *at, uint32_t character);
 
 int64_t tn_count_characters(tn_span text);
-
-typedef enum tn_case { TN_LOWER_CASE, TN_UPPER_CASE } tn_case;
-
-/* Unicode's one-to-one case mapping, of a character and of a string. Beyond ASCII it comes from the C
- * library's locale C.UTF-8, and these raise if that is missing. */
-uint32_t tn_character_in_case(tn_arena *arena, uint32_t character, tn_case wanted);
-const char *tn_string_in_case(tn_arena *arena, const char *string, tn_case wanted);
 
 #endif

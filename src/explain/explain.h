@@ -1,9 +1,9 @@
 /* The state that the parts of a report share.
  *
  * The compiler answers questions about sizes from examples, and a report has none. So it makes some up
- * (examples.c), and compiles in *rounds* until they satisfy all that the model requires. Each node is lowered
- * under a watch, which notes a refusal and goes on with a stand-in (survey.c). The last round's plan then
- * says where each node runs (report.c). */
+ * (examples.c), and compiles in *rounds* until they satisfy all that the model requires (fit_sizes.c). Each
+ * node is lowered under a watch, which notes a refusal and goes on with a stand-in (survey.c). The last
+ * round's plan then says where each node runs (report.c). */
 #ifndef TN_EXPLAIN_EXPLAIN_H
 #define TN_EXPLAIN_EXPLAIN_H
 
@@ -98,6 +98,11 @@ void tn_leave_out_example(tn_explanation *e, const char *name);
 /* A request for every output, with the examples as they now are. */
 tn_request tn_example_request(tn_explanation *e);
 
+/* Moves on to other elements for the inputs that the round guessed. False if all have been tried. */
+bool tn_guess_again(tn_explanation *e);
+
+/* ---- fit_sizes.c ---- */
+
 /* See tn_builder.note_requirement. If the examples break it, this moves one so that they do not. */
 void tn_meet_requirement(void *explanation, tn_comparison comparison, tn_size left, tn_size right,
                          const char *demand);
@@ -110,15 +115,19 @@ bool tn_has_fixed_made_up_size(const tn_explanation *e);
 /* Keeps the sizes at which a round ended, for the next one. */
 void tn_keep_moved_sizes(tn_explanation *e);
 
-/* Moves on to other elements for the inputs that the round guessed. False if all have been tried. */
-bool tn_guess_again(tn_explanation *e);
-
 /* ---- survey.c ---- */
 
 void tn_list_nodes(tn_explanation *e);
 
 /* Compiles once, in the round's arena. */
 void tn_survey(tn_explanation *e);
+
+/* ---- assumptions.c ---- */
+
+typedef TN_LIST(const char *) tn_sentences;
+
+/* What the last round took for granted, in the report's arena. */
+tn_sentences tn_list_assumptions(const tn_explanation *e);
 
 /* ---- report.c ---- */
 

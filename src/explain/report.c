@@ -1,5 +1,4 @@
 /* From the last round's findings and plan to the public report, which owns a copy of all that it says. */
-#include "base/tensor.h"
 #include "explain/explain.h"
 #include "runtime/profile.h"
 
@@ -14,7 +13,6 @@ typedef struct writer {
     TN_LIST(const tenon_report_step *) steps;
     TN_LIST(const tenon_report_refusal *) refusals;
     TN_LIST(const tenon_report_copy *) copies;
-    TN_LIST(const char *) assumptions;
     tn_map types; /* of the main graph's values, by name */
     int counts[TENON_UNDECIDED + 1], host_step_count;
 } writer;
@@ -266,76 +264,6 @@ static void write_interface(writer *w, tenon_report *report)
     }
 }
 
-/* With the negative terms moved across, as in "seq <= 512". */
-static const char *guard_text(const writer *w, tn_size size, tn_relation relation)
-{
-    static const char *const signs[] = {"=", "!=", "<="};
-    tn_sizes *sizes = w->variant->sizes;
-    tn_size left = sizes->zero;
-    for (const tn_size_term *term = size->terms; term < size->terms + size->term_count; term++) {
-        tn_size product = tn_size_constant(sizes, term->coefficient < 0 ? term->coefficient : 0);
-        for (int i = 0; i < term->degree; i++)
-            product = tn_size_multiply(sizes, product, sizes->all.items[term->atoms[i]]);
-        left = tn_size_subtract(sizes, left, product);
-    }
-    tn_text text = {.arena = w->arena};
-    tn_size_print(&text, sizes, left);
-    tn_print(&text, " %s ", signs[relation]);
-    tn_size_print(&text, sizes, tn_size_add(sizes, size, left));
-    return tn_text_string(&text);
-}
-
-static void list_assumptions(writer *w)
-{
-    const tn_round *round = &w->e->round;
-    for (int i = 0; i < round->guessed.count; i++) {
-        const tenon_tensor *input = &w->e->examples[round->guessed.items[i]].tensor;
-        const void *elements = w->variant->inputs[round->guessed.items[i]].elements;
-        tn_text text = {.arena = w->arena};
-        tn_print(&text, "input \"%s\" holds [", input->name);
-        for (int64_t k = 0; k < tn_element_count(input->rank, input->shape); k++) {
-            tn_print(&text, k ? ", " : "");
-            tn_print_scalar(&text, tn_code_dtype(input->dtype),
-                            tn_scalar_load(tn_code_dtype(input->dtype), elements, k));
-        }
-        tn_print(&text, "]");
-        TN_PUSH(w->arena, &w->assumptions, tn_text_string(&text));
-    }
-    const tn_onnx_graph *graph = &w->e->program->model->graph;
-    for (int i = 0; i < graph->input_count; i++) {
-        const tn_onnx_value *input = &graph->inputs[i];
-        if (input->info.may_be_absent && !input->part && !w->e->examples[i].is_given)
-            TN_PUSH(w->arena, &w->assumptions,
-                    tn_format(w->arena, "the optional input \"%s\" is %s", input->info.name,
-                              w->e->examples[i].tensor.dtype ? "present" : "absent"));
-    }
-    if (w->e->program->model->missing_weights)
-        TN_PUSH(w->arena, &w->assumptions,
-                "the weights, whose file is missing here, are as the graph declares them");
-    if (w->e->has_guessed_rank)
-        TN_PUSH(w->arena, &w->assumptions, "a sequence whose tensors have no declared rank holds vectors");
-    bool has_free_axis = false;
-    for (int i = 0; i < w->e->free_axes.count; i++) {
-        const tn_free_axis *axis = w->e->free_axes.items[i];
-        has_free_axis |= !axis->is_given;
-        if (tn_is_fixed_by_chance(w->e, axis))
-            TN_PUSH(w->arena, &w->assumptions,
-                    tn_format(w->arena, "axis %d of input \"%s\" has the size %d", axis->axis,
-                              w->e->examples[axis->input].tensor.name, (int)axis->first_size));
-    }
-    if (has_free_axis)
-        TN_PUSH(w->arena, &w->assumptions, "each dynamic axis is 2 or longer, where the model allows that");
-    tn_sizes *sizes = w->variant->sizes;
-    tn_map seen = {0};
-    for (int i = round->first_guard; round->builder && i < sizes->guards.count; i++) {
-        tn_size size = tn_size_resolve(sizes, sizes->guards.items[i].size);
-        const char *text = guard_text(w, size, sizes->guards.items[i].relation);
-        if (!size->is_constant && !tn_map_get_name(&seen, text) && !tn_map_get_name(&w->e->required, text))
-            TN_PUSH(w->arena, &w->assumptions, text);
-        tn_map_put_name(w->arena, &seen, text, w);
-    }
-}
-
 static const char *counted(const writer *w, int count, const char *one, const char *many)
 {
     return tn_format(w->arena, "%d %s", count, count == 1 ? one : many);
@@ -377,7 +305,7 @@ void tn_write_report(tn_explanation *e, tenon_report *report)
         add_refusal(&w, -1, &e->round.failure);
     if (w.variant->plan)
         read_plan(&w);
-    list_assumptions(&w);
+    tn_sentences assumptions = tn_list_assumptions(e);
 
     const tenon_report_node **nodes = TN_NEW(e->arena, const tenon_report_node *, count);
     for (int i = 0; i < count; i++) {
@@ -401,6 +329,6 @@ void tn_write_report(tn_explanation *e, tenon_report *report)
     report->requirement_count = (size_t)e->requirements.count;
     report->copies = w.copies.items;
     report->copy_count = (size_t)w.copies.count;
-    report->assumptions = w.assumptions.items;
-    report->assumption_count = (size_t)w.assumptions.count;
+    report->assumptions = assumptions.items;
+    report->assumption_count = (size_t)assumptions.count;
 }

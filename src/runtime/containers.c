@@ -106,19 +106,11 @@ static void add_container(tn_arena *arena, const tenon_program *program, const t
 static const tn_onnx_value *find_visible(tn_arena *arena, const tenon_program *program, bool is_input,
                                          const char *name)
 {
-    const tenon_model *model = program->model;
-    const tn_onnx_value *value =
-        name ? tn_map_get_name(is_input ? &program->input_names : &program->output_names, name) : NULL;
-    if (value && value->part == TN_ELEMENTS_PART)
-        return value;
+    int index;
     tenon_error error;
-    if (is_input)
-        tn_unknown_name("input", name ? name : "", model->graph.inputs,
-                        model->graph.input_count - model->hidden_input_count, &error);
-    else
-        tn_unknown_name("output", name ? name : "", model->graph.outputs,
-                        model->graph.output_count - model->hidden_output_count, &error);
-    tn_raise_error(arena, &error);
+    if (tn_find_value(program, is_input, name, &index, &error) != TENON_OK)
+        tn_raise_error(arena, &error);
+    return &(is_input ? program->model->graph.inputs : program->model->graph.outputs)[index];
 }
 
 tn_tensors tn_take_inputs_apart(tn_arena *arena, const tenon_program *program, const tenon_tensor *inputs,

@@ -77,6 +77,7 @@ struct tenon_context {
     TN_KEPT_ARRAY(const tenon_tensor *) matched_inputs;
     TN_KEPT_ARRAY(int) matched_outputs;
     TN_KEPT_ARRAY(int) gradient_indices;
+    TN_KEPT_ARRAY(int) gradient_places; /* their inverse, by output and then by input */
     TN_KEPT_ARRAY(const void *) dense_inputs;
     TN_KEPT_ARRAY(tn_binding) binding_table;
     TN_KEPT_ARRAY(void *) buffers;
@@ -95,8 +96,7 @@ struct tenon_context {
     bool has_seeds;
 };
 
-/* ---- context.c. A run is one call of the API, or a forward call and the backward ones that follow it. ----
- */
+/* ---- run.c. A run is one call of the API, or a forward call and the backward ones that follow it. ---- */
 
 /* Drops a run that was left off, matches the inputs, and begins the first call. */
 tenon_status tn_begin_run(tenon_context *context, const tenon_tensor *inputs, size_t input_count,
@@ -113,6 +113,9 @@ tenon_status tn_finish_outputs(tenon_context *context, tenon_error *error);
 /* Hands over those outputs, or frees them, and returns `status`. The run ends unless that is TENON_OK and it
  * `may_go_on`. */
 tenon_status tn_end_call(tenon_context *context, tenon_status status, bool may_go_on);
+
+/* Gives back what the run held. The device must be idle. */
+void tn_end_run(tenon_context *context);
 
 /* tenon_run(), for inputs and outputs that are all tensors. */
 tenon_status tn_run_tensors(tenon_context *context, const tenon_tensor *inputs, size_t input_count,

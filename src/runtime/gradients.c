@@ -32,38 +32,25 @@ static names names_of(const tenon_tensor *tensors, size_t count)
     return (names){count ? &tensors->name : NULL, count, sizeof *tensors};
 }
 
-/* The place of `index` among `count`, or -1. */
-static int find_index(const int *indices, int count, int index)
-{
-    while (count > 0 && indices[count - 1] != index)
-        count--;
-    return count - 1;
-}
-
 /* ---- The request ---- */
 
-static tenon_status index_of_name(const tenon_program *program, bool is_input, const char *name,
-                                  int *out_index, tenon_error *error)
+/* Where an input or an output stands in the request's list of them, or -1. */
+static int *place_of(tenon_context *context, bool is_input, int index)
 {
-    const tn_onnx_graph *graph = &program->model->graph;
-    const tn_onnx_value *values = is_input ? graph->inputs : graph->outputs;
-    const tn_onnx_value *found =
-        tn_map_get_name(is_input ? &program->input_names : &program->output_names, name);
-    if (!found)
-        return tn_unknown_name(is_input ? "input" : "output", name, values,
-                               is_input ? graph->input_count : graph->output_count, error);
-    *out_index = (int)(found - values);
-    return TENON_OK;
+    return &context->gradient_places
+                .items[is_input ? context->program->model->graph.output_count + index : index];
 }
 
-static tenon_status list_indices(const tenon_program *program, bool are_inputs, names list, int *indices,
+static tenon_status list_indices(tenon_context *context, bool are_inputs, names list, int *indices,
                                  tenon_error *error)
 {
     for (size_t i = 0; i < list.count; i++) {
-        TN_CHECK(index_of_name(program, are_inputs, name_at(list, i), &indices[i], error));
-        if (find_index(indices, (int)i, indices[i]) >= 0)
+        TN_CHECK(tn_find_value(context->program, are_inputs, name_at(list, i), &indices[i], error));
+        int *place = place_of(context, are_inputs, indices[i]);
+        if (*place >= 0)
             return tn_error(error, TENON_INVALID_ARGUMENT, "\"%.200s\" is listed twice; list it once",
                             name_at(list, i));
+        *place = (int)i;
     }
     return TENON_OK;
 }
@@ -75,11 +62,16 @@ static tenon_status request_gradients(tenon_context *context, names of, names by
         return tn_error(error, TENON_INVALID_ARGUMENT,
                         "a program with state has no gradients; compile it without the \"state:\" options");
     TN_CHECK(TN_RESERVE(&context->gradient_indices, of.count + by.count, error));
+    const tn_onnx_graph *graph = &context->program->model->graph;
+    int place_count = graph->output_count + graph->input_count;
+    TN_CHECK(TN_RESERVE(&context->gradient_places, place_count, error));
+    for (int i = 0; i < place_count; i++)
+        context->gradient_places.items[i] = -1;
     int *indices = context->gradient_indices.items;
     context->request.gradients =
         (tn_gradient_request){true, seeds_come_late, (int)of.count, (int)by.count, indices};
-    TN_CHECK(list_indices(context->program, false, of, indices, error));
-    TN_CHECK(list_indices(context->program, true, by, indices + of.count, error));
+    TN_CHECK(list_indices(context, false, of, indices, error));
+    TN_CHECK(list_indices(context, true, by, indices + of.count, error));
     for (size_t i = 0; i < by.count; i++) {
         const tenon_tensor *input = context->request.inputs[indices[of.count + i]];
         if (!input || !tn_is_float(input->dtype))
@@ -120,8 +112,8 @@ static tenon_status accept_seeds(tenon_context *context, const tenon_tensor *see
                         count, expected_count);
     for (size_t i = 0; i < count; i++) {
         int output = 0;
-        TN_CHECK(index_of_name(context->program, false, name_at(names_of(seeds, count), i), &output, error));
-        int place = find_index(request->gradients.indices, expected_count, output);
+        TN_CHECK(tn_find_value(context->program, false, name_at(names_of(seeds, count), i), &output, error));
+        int place = *place_of(context, false, output);
         if (place < 0 || accepted[place])
             return tn_error(
                 error, TENON_INVALID_ARGUMENT,
@@ -141,14 +133,13 @@ static tenon_status accept_seeds(tenon_context *context, const tenon_tensor *see
 static tenon_status want_gradients(tenon_context *context, tenon_tensor *gradients, size_t count,
                                    int *out_end, tenon_error *error)
 {
-    const tn_gradient_request *request = &context->request.gradients;
     const tn_variant *variant = context->variant;
     for (size_t i = 0; i < count; i++) {
         int input = 0;
         TN_CHECK(
-            index_of_name(context->program, true, name_at(names_of(gradients, count), i), &input, error));
+            tn_find_value(context->program, true, name_at(names_of(gradients, count), i), &input, error));
         TN_CHECK(tn_check_destination(context->device, "the gradient of input", &gradients[i], error));
-        int place = find_index(request->indices + request->seeded_count, request->variable_count, input);
+        int place = *place_of(context, true, input);
         int result = place < 0 ? -1 : variant->gradient_results[place];
         if (place < 0 || (result >= 0 && context->pending.items[result].is_claimed))
             return tn_error(

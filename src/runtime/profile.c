@@ -46,7 +46,6 @@ static tenon_status prepare_for_event(tenon_context *context, tenon_error *error
     tn_profile *profile = context->profile;
     if (profile->variant != context->variant) {
         tn_arena_free(&profile->arena);
-        profile->arena = (tn_arena){0};
         tn_variant_release(profile->variant);
         profile->variant = NULL;
         TN_CHECK(tn_try(&profile->arena, describe_steps, context, error));

@@ -52,14 +52,10 @@ static tenon_status add_state(tenon_program *program, const char *input_name, co
                               tenon_error *error)
 {
     const tn_onnx_graph *graph = &program->model->graph;
-    const tn_onnx_value *input = tn_map_get_name(&program->input_names, input_name);
-    const tn_onnx_value *output = tn_map_get_name(&program->output_names, output_name);
-    if (!input || input->part)
-        return tn_unknown_name("input", input_name, graph->inputs,
-                               graph->input_count - program->model->hidden_input_count, error);
-    if (!output || output->part)
-        return tn_unknown_name("output", output_name, graph->outputs,
-                               graph->output_count - program->model->hidden_output_count, error);
+    tn_state_pair pair;
+    TN_CHECK(tn_find_value(program, true, input_name, &pair.input, error));
+    TN_CHECK(tn_find_value(program, false, output_name, &pair.output, error));
+    const tn_onnx_value *input = &graph->inputs[pair.input], *output = &graph->outputs[pair.output];
     if (tn_has_parts(input) || tn_has_parts(output))
         return tn_error(
             error, TENON_UNSUPPORTED,
@@ -73,12 +69,11 @@ static tenon_status add_state(tenon_program *program, const char *input_name, co
             input_name, tenon_dtype_name(input->info.dtype), output_name,
             tenon_dtype_name(output->info.dtype));
     for (int i = 0; i < program->state_count; i++) {
-        if (program->states[i].input == input - graph->inputs)
+        if (program->states[i].input == pair.input)
             return tn_error(error, TENON_INVALID_ARGUMENT,
                             "input \"%.200s\" is made a state twice; pair it with one output", input_name);
     }
-    program->states[program->state_count++] =
-        (tn_state_pair){(int)(input - graph->inputs), (int)(output - graph->outputs)};
+    program->states[program->state_count++] = pair;
     return TENON_OK;
 }
 

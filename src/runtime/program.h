@@ -124,6 +124,10 @@ tenon_status tn_check_tensor(const tn_device *device, const char *role, const te
 tenon_status tn_check_destination(const tn_device *device, const char *role, const tenon_tensor *tensor,
                                   tenon_error *error);
 
+/* The index of an input or an output that a caller may name, as the hidden parts of a container are not. */
+tenon_status tn_find_value(const tenon_program *program, bool is_input, const char *name, int *out_index,
+                           tenon_error *error);
+
 /* Says that the model has no such input or output, and lists those that it has. */
 tenon_status tn_unknown_name(const char *role, const char *name, const tn_onnx_value *values, int count,
                              tenon_error *error);

@@ -20,6 +20,27 @@ tenon_status tn_unknown_name(const char *role, const char *name, const tn_onnx_v
     return TENON_INVALID_ARGUMENT;
 }
 
+static tenon_status find_value(const tenon_program *program, bool is_input, bool may_be_hidden,
+                               const char *name, int *out_index, tenon_error *error)
+{
+    const tenon_model *model = program->model;
+    const tn_onnx_value *values = is_input ? model->graph.inputs : model->graph.outputs;
+    const tn_onnx_value *found =
+        name ? tn_map_get_name(is_input ? &program->input_names : &program->output_names, name) : NULL;
+    *out_index = found ? (int)(found - values) : 0;
+    if (found && (may_be_hidden || !found->part))
+        return TENON_OK;
+    int visible_count = is_input ? model->graph.input_count - model->hidden_input_count
+                                 : model->graph.output_count - model->hidden_output_count;
+    return tn_unknown_name(is_input ? "input" : "output", name ? name : "", values, visible_count, error);
+}
+
+tenon_status tn_find_value(const tenon_program *program, bool is_input, const char *name, int *out_index,
+                           tenon_error *error)
+{
+    return find_value(program, is_input, false, name, out_index, error);
+}
+
 static void append_declared_shape(tenon_error *error, const tenon_value_info *declared)
 {
     tn_error_append(error, "[");
@@ -146,17 +167,14 @@ tenon_status tn_match_inputs(const tenon_program *program, const tenon_tensor *i
 {
     const tn_onnx_graph *graph = &program->model->graph;
     for (size_t i = 0; i < count; i++) {
-        const char *name = inputs[i].name ? inputs[i].name : "";
-        const tn_onnx_value *declared = inputs[i].name ? tn_map_get_name(&program->input_names, name) : NULL;
-        if (!declared)
-            return tn_unknown_name("input", name, graph->inputs,
-                                   graph->input_count - program->model->hidden_input_count, error);
-        if (is_among(request->inputs[declared - graph->inputs], inputs, count))
+        int index;
+        TN_CHECK(find_value(program, true, true, inputs[i].name, &index, error));
+        if (is_among(request->inputs[index], inputs, count))
             return tn_error(error, TENON_INVALID_ARGUMENT, "input \"%.200s\" is given twice; give it once",
-                            name);
+                            inputs[i].name);
         TN_CHECK(check_memory(program->device, "input", &inputs[i], true, error));
-        TN_CHECK(tn_check_input(&declared->info, &inputs[i], error));
-        request->inputs[declared - graph->inputs] = &inputs[i];
+        TN_CHECK(tn_check_input(&graph->inputs[index].info, &inputs[i], error));
+        request->inputs[index] = &inputs[i];
     }
     TN_CHECK(check_states(program, inputs, count, request, error));
     for (int i = 0; i < graph->input_count; i++) {
@@ -176,17 +194,10 @@ tenon_status tn_match_inputs(const tenon_program *program, const tenon_tensor *i
 tenon_status tn_match_outputs(const tenon_program *program, const tenon_tensor *outputs, size_t count,
                               tn_request *request, tenon_error *error)
 {
-    const tn_onnx_graph *graph = &program->model->graph;
     request->output_count = (int)count;
     for (size_t i = 0; i < count; i++) {
-        const tenon_tensor *output = &outputs[i];
-        const tn_onnx_value *declared =
-            output->name ? tn_map_get_name(&program->output_names, output->name) : NULL;
-        if (!declared)
-            return tn_unknown_name("output", output->name ? output->name : "", graph->outputs,
-                                   graph->output_count - program->model->hidden_output_count, error);
-        request->outputs[i] = (int)(declared - graph->outputs);
-        TN_CHECK(tn_check_destination(program->device, "output", output, error));
+        TN_CHECK(find_value(program, false, true, outputs[i].name, &request->outputs[i], error));
+        TN_CHECK(tn_check_destination(program->device, "output", &outputs[i], error));
     }
     return TENON_OK;
 }

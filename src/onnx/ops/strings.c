@@ -1,6 +1,7 @@
 /* Operators on strings. Kernels know a string only by its address, so whatever reads text is a host
  * primitive. */
 #include "onnx/ops/strings.h"
+#include "base/letter_case.h"
 
 tn_value tn_string_input(tn_builder *b, const tn_operation *op, int index)
 {

@@ -22,7 +22,7 @@ typedef struct tn_cpu_stream {
     tn_fault fault;
 } tn_cpu_stream;
 
-/* ---- loops.c. Functions that return false have run out of memory. ---- */
+/* ---- sweeps.c and loops.c. Functions that return false have run out of memory. ---- */
 
 /* A script for each way in which a kernel may be swept; the sizes of a run choose one. */
 typedef struct tn_cpu_kernel tn_cpu_kernel;

@@ -1,17 +1,8 @@
-/* Loop kernels on the CPU: choosing how to sweep one, and dividing it among threads. */
+/* Loop kernels on the CPU: dividing one among threads. */
 #include <math.h>
 
 #include "base/integer.h"
 #include "device/cpu/cpu.h"
-
-/* Below this many elements, a block costs more to interpret than to compute. */
-#define SHORT_BLOCK 48
-
-/* Shorter rows leave most of a chain's lanes empty. */
-#define SHORTEST_CHAINED_ROW 8
-
-/* The longest row whose values stay near at hand while every stage uses them. */
-#define LONGEST_WHOLE_ROW 8192
 
 /* Calls on one element that take about three microseconds, and so repay handing out a task. */
 #define WORK_PER_TASK 32768.0
@@ -27,81 +18,6 @@
 #define FEWEST_FETCHING_CALLS 6
 #define FEWEST_FETCHED_POINTS (1 << 22)
 #define FEWEST_FETCHED_ACROSS (1 << 17)
-
-struct tn_cpu_kernel {
-    const tn_kernel *kernel;
-    const tn_chain *chain; /* or NULL */
-    const tn_script *along_rows;
-    const tn_script *whole_rows, *across_rows; /* with reductions */
-    const tn_script *flat;                     /* without: all the loops as one row */
-};
-
-tn_cpu_kernel *tn_cpu_prepare_kernel(const tn_cpu *cpu, tn_arena *arena, const tn_kernel *kernel)
-{
-    tn_cpu_kernel *prepared = TN_NEW(arena, tn_cpu_kernel, 1);
-    int row_loops = kernel->reduced_count ? kernel->reduced_count : kernel->loop_count > 0;
-    prepared->kernel = kernel;
-    prepared->chain = tn_write_chain(arena, cpu->blocks, kernel);
-    prepared->along_rows = tn_write_script(arena, cpu->blocks, kernel, TN_SWEEP_ALONG_ROWS, row_loops);
-    if (kernel->reduced_count)
-        prepared->whole_rows = tn_write_script(arena, cpu->blocks, kernel, TN_SWEEP_WHOLE_ROWS, row_loops);
-    if (kernel->loop_count > row_loops && kernel->reduced_count)
-        prepared->across_rows = tn_write_script(arena, cpu->blocks, kernel, TN_SWEEP_ACROSS_ROWS, row_loops);
-    else if (kernel->loop_count > row_loops)
-        prepared->flat = tn_write_script(arena, cpu->blocks, kernel, TN_SWEEP_ALONG_ROWS, kernel->loop_count);
-    return prepared;
-}
-
-/* How many of the accesses that sweep whole rows jump about along `loop`. */
-static int count_strided(const tn_kernel *kernel, tn_bindings *bindings, int loop)
-{
-    int count = 0;
-    for (int i = 0; i < kernel->instruction_count; i++) {
-        const tn_instruction *in = &kernel->instructions[i];
-        if ((in->kind == TN_DO_LOAD || in->kind == TN_DO_STORE) && (in->loops & tn_reduced_loops(kernel))) {
-            int64_t stride = tn_size_value(bindings, kernel->accesses[in->access].position.strides[loop]);
-            count += stride != 0 && stride != 1;
-        }
-    }
-    return count;
-}
-
-static const tn_script *choose_script(const tn_cpu_kernel *prepared, tn_bindings *bindings)
-{
-    const tn_kernel *kernel = prepared->kernel;
-    int last = kernel->loop_count - 1, last_parallel = last - kernel->reduced_count;
-    if (!kernel->reduced_count)
-        return prepared->flat && tn_size_value(bindings, kernel->extents[last]) < SHORT_BLOCK
-                   ? prepared->flat
-                   : prepared->along_rows;
-    int64_t rows = 1, columns = 1;
-    for (int loop = 0; loop <= last; loop++) {
-        int64_t *product = loop <= last_parallel ? &rows : &columns;
-        *product = tn_saturating_multiply(*product, tn_size_value(bindings, kernel->extents[loop]));
-    }
-    if (prepared->across_rows) {
-        bool rows_are_adjacent =
-            tn_size_value(bindings, kernel->extents[last_parallel]) >= SHORT_BLOCK / 4 &&
-            count_strided(kernel, bindings, last_parallel) < count_strided(kernel, bindings, last);
-        if (rows_are_adjacent || (columns < SHORT_BLOCK / 2 && rows > columns))
-            return prepared->across_rows;
-    }
-    return columns <= LONGEST_WHOLE_ROW ? prepared->whole_rows : prepared->along_rows;
-}
-
-bool tn_cpu_bind_kernel(const tn_cpu *cpu, const tn_cpu_kernel *kernel, const tn_frame *frame,
-                        tn_scratch *scratch, tn_bound_script *out_bound)
-{
-    return tn_bind_script(out_bound, choose_script(kernel, frame->bindings), cpu->blocks, frame,
-                          tn_thread_count(cpu->pool), scratch);
-}
-
-bool tn_cpu_bind_chain(const tn_cpu *cpu, const tn_cpu_kernel *kernel, const tn_frame *frame,
-                       tn_bound_chain *out_bound)
-{
-    return kernel->chain && tn_bind_chain(out_bound, kernel->chain, cpu->blocks, frame) &&
-           out_bound->extents[out_bound->loop_count - 1] >= SHORTEST_CHAINED_ROW;
-}
 
 static int64_t count_tasks(const tn_team *team, double work)
 {
@@ -132,7 +48,7 @@ static bool run_as_chain(tn_cpu_stream *stream, const tn_cpu_kernel *kernel, con
     job.total = 1;
     for (int loop = 0; loop < job.bound.loop_count; loop++)
         job.total *= job.bound.extents[loop];
-    int64_t tasks = count_tasks(&stream->team, (double)job.total * kernel->chain->links.count);
+    int64_t tasks = count_tasks(&stream->team, (double)job.total * job.bound.chain->links.count);
     bool by_squares = job.bound.cross_loop >= 0;
     job.total = by_squares ? tn_count_chain_squares(&job.bound) : job.total;
     job.per_task = tn_round_up(tn_divide_up(job.total, tasks), by_squares ? 1 : TN_ALIGNMENT);
@@ -198,7 +114,7 @@ bool tn_cpu_run_kernel(tn_cpu_stream *stream, const tn_cpu_kernel *kernel, const
     tn_bound_script *bound = &job.bound;
     if (!tn_cpu_bind_kernel(stream->cpu, kernel, frame, &stream->kernel_scratch, bound))
         return false;
-    bool reduces = kernel->kernel->reduced_count > 0;
+    bool reduces = bound->script->kernel->reduced_count > 0;
     job.total = reduces ? bound->rows : bound->rows * bound->columns;
     if (job.total == 0)
         return true;

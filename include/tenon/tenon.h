@@ -209,9 +209,9 @@ typedef struct tenon_device tenon_device;
  * TENON_DEVICE_ERROR, with what is missing and how to get it.
  *
  * Options: "threads" (default: the cores that affinity and a container's quota allow) and "isa" (default: the
- * TENON_ISA environment variable, else the best that the device has). A CPU takes "avx512" or "avx2" on
- * x86-64, "neon" on AArch64, or "portable"; and a GPU its own architecture or an older one, as in "sm_80".
- * Each ignores the other's names. */
+ * TENON_ISA environment variable, else the best that the device has). A CPU takes a name from docs/cpu.md,
+ * such as "avx2" or "portable"; and a GPU its own architecture or an older one, as in "sm_80". Each ignores
+ * the other's names. */
 TENON_API tenon_status tenon_device_open(const char *name, const tenon_option *options,
                                          tenon_device **out_device, tenon_error *error);
 

@@ -9,6 +9,7 @@
 #   make threads    the C tests of threads and of a program under load, under ThreadSanitizer
 #   make fuzz       libFuzzer on the readers and the compiler; needs Clang
 #   make faults     fail each allocation and file operation in turn, over thousands of small models
+#   make coverage   the share of the lines of src/ that the C tests and the quick tests run; needs GCC
 #   make arm        cross-build for AArch64, and run the C tests and the tiny models under QEMU
 #   make lint       clang-format, clang-tidy, ruff and mypy
 #   make bench      time Tenon beside ONNX Runtime, OpenVINO and llama.cpp
@@ -36,7 +37,8 @@ export PYTHONPYCACHEPREFIX := $(CURDIR)/build/bytecode
 export ORT_DISABLE_TELEMETRY := 1
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo train test quick extra sanitize threads fuzz faults arm lint bench docs models test-build sanitize-build clean
+.PHONY: demo train test quick extra sanitize threads fuzz faults coverage arm lint bench docs models clean
+.PHONY: test-build sanitize-build coverage-build test-compile sanitize-compile coverage-compile
 
 demo:
 	cmake -S . -B $(RELEASE)
@@ -94,6 +96,17 @@ threads: build/venv/ready build/cmocka/ready
 	$(TOOLS)/ninja -C build/threads -j $(JOBS) --quiet test_load test_threads
 	cd build/threads && TSAN_OPTIONS=die_after_fork=0 ctest --output-on-failure --tests-regex '^test_(load|threads)$$'
 
+# A failed test does not stop the count. The summary is by folder, and lines.txt lists each file's missed lines.
+coverage: coverage-build models
+	$(TOOLS)/uv pip install --quiet --system-certs --python $(TOOLS)/python --group coverage
+	find build/coverage -name '*.gcda' -delete
+	-cd build/coverage && ctest --parallel $(JOBS) --output-on-failure
+	-PYTHONPATH=$(CURDIR)/build/coverage/python TENON_COMMAND=$(CURDIR)/build/coverage/tenon \
+	$(PYTEST) tests/python -m "not slow and not extra" $(ARGS)
+	$(TOOLS)/gcovr -j $(JOBS) --filter src/ --merge-lines --merge-mode-functions merge-use-line-min \
+	    --gcov-suspicious-hits-threshold 0 --txt build/coverage/lines.txt --csv build/coverage/lines.csv build/coverage
+	@awk -f tests/coverage_by_folder.awk build/coverage/lines.csv | sort
+
 # The tests of the CPU's routines try each instruction set themselves, and the rest are told which to use.
 ARM_CTEST := cd build/arm && ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 arm: build/cmocka-arm64/ready models
@@ -113,7 +126,7 @@ lint: test-build
 	$(TOOLS)/ruff check
 	$(TOOLS)/mypy
 	@echo clang-format && clang-format --dry-run --Werror $(C_FILES)
-	@echo clang-tidy && echo $(filter %.c,$(C_FILES)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/test
+	@echo clang-tidy && echo $(filter %.c,$(C_FILES)) | nice xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/test
 
 # A peer that cannot be installed is reported as missing.
 bench: test-build
@@ -131,18 +144,26 @@ models: build/venv/ready
 	$(TOOLS)/python -m tests.zoo
 	$(TOOLS)/python -m tests.zoo.training
 
-sanitize-build: FLAVOUR := -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-O1 -DTENON_SANITIZE=address,undefined
-test-build sanitize-build: %-build: build/venv/ready build/cmocka/ready
+# Compiling needs none of the tests' packages, so under `make --jobs` it goes on while they are installed. It
+# gives way to the export of the models, which is longer and cannot use a second core.
+test-build sanitize-build coverage-build: %-build: build/venv/ready %-compile
+sanitize-compile: FLAVOUR := -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-O1 -DCMAKE_C_FLAGS_DEBUG=-g1 \
+    -DTENON_SANITIZE=address,undefined
+coverage-compile: FLAVOUR := -DCMAKE_BUILD_TYPE=Coverage -DCMAKE_C_FLAGS="-O1 --coverage -fprofile-update=atomic"
+test-compile sanitize-compile coverage-compile: %-compile: build/venv/tools build/cmocka/ready
 	cmake -S . -B build/$* -G Ninja -DCMAKE_MAKE_PROGRAM=$(TOOLS)/ninja --log-level=WARNING \
 	    -DTENON_TESTS=ON -DCMAKE_PREFIX_PATH=$(CURDIR)/build/cmocka/usr \
 	    -DTENON_DOWNLOAD_ONNXRUNTIME=ON -DTENON_DOWNLOADS=$(CURDIR)/build \
 	    -DTENON_PYTHON=ON -DPython_EXECUTABLE=$(TOOLS)/python $(FLAVOUR) $(CMAKE_OPTIONS)
-	$(TOOLS)/ninja -C build/$* -j $(JOBS) --quiet
+	nice $(TOOLS)/ninja -C build/$* -j $(JOBS) --quiet
 
 # uv installs PyTorch several times faster than pip.
-build/venv/ready: pyproject.toml
+build/venv/tools:
 	$(PYTHON) -m venv build/venv
-	$(TOOLS)/pip install --quiet uv
+	$(TOOLS)/pip install --quiet uv ninja
+	touch $@
+
+build/venv/ready: pyproject.toml | build/venv/tools
 	$(TOOLS)/uv pip install --quiet --system-certs --python $(TOOLS)/python --group dev
 	touch $@
 

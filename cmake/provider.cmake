@@ -49,6 +49,8 @@ if(TENON_ONNXRUNTIME)
     message(FATAL_ERROR "TENON_ONNXRUNTIME is ${TENON_ONNXRUNTIME}, which has no headers of ONNX Runtime 1.24 or later")
   endif()
 elseif(TENON_ONNXRUNTIME STREQUAL "")
+  # Builds that share their downloads may be configured at the same time.
+  file(LOCK ${TENON_DOWNLOADS}/downloads.lock GUARD FILE)
   find_onnxruntime_headers(onnxruntime_headers PATHS ${TENON_DOWNLOADS}/onnxruntime $ENV{CONDA_PREFIX})
   if(NOT onnxruntime_headers AND TENON_DOWNLOAD_ONNXRUNTIME)
     download_onnxruntime_headers(${TENON_DOWNLOADS}/onnxruntime)

@@ -58,7 +58,7 @@ def test_measures_every_workload(tmp_path):
             assert "quartiles" in cell or (is_optional and cell["fault"] == "missing"), row
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_a_missing_peer_is_named_and_the_others_are_timed(tmp_path):
     (tmp_path / "openvino.py").write_text("import a_module_that_is_absent")
     paths = os.pathsep.join([str(tmp_path), *sys.path])

@@ -57,13 +57,13 @@ GROWTH = {
 
 
 @pytest.mark.parametrize(
-    "lengths",
+    ("exporter", "lengths"),
     [
-        pytest.param(SOME_LENGTHS, id="some"),
-        pytest.param(EVERY_LENGTH, id="every", marks=pytest.mark.slow),
+        *(pytest.param(exporter, SOME_LENGTHS, id=f"{exporter}-some") for exporter in zoo.OPSETS),
+        pytest.param("dynamo", EVERY_LENGTH, id="dynamo-every", marks=pytest.mark.slow),
+        pytest.param("torchscript", EVERY_LENGTH, id="torchscript-every", marks=pytest.mark.extra),
     ],
 )
-@pytest.mark.parametrize("exporter", zoo.OPSETS)
 @pytest.mark.parametrize(
     ("model", "growth"),
     [("bert", "prompt"), ("llama_loss", "prompt"), *(("llama", growth) for growth in GROWTH)],

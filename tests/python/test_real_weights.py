@@ -109,6 +109,7 @@ for chat in chats:
 """
 
 
+@pytest.mark.extra
 def test_smollm2_generates_what_transformers_does(tmp_path, device):
     names = ["tokenizer.json", "tokenizer_config.json", "config.json", "generation_config.json"]
     *settings, _ = download(zoo.SMOLLM2, *names, "model.safetensors")

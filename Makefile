@@ -108,14 +108,14 @@ coverage: coverage-build models
 	@awk -f tests/coverage_by_folder.awk build/coverage/lines.csv | sort
 
 # The tests of the CPU's routines try each instruction set themselves, and the rest are told which to use.
-ARM_CTEST := cd build/arm && ctest --parallel $(JOBS) --output-on-failure --no-tests=error
+ARM_CTEST := cd build/arm && TENON_TEST_EMULATED=1 ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 arm: build/cmocka-arm64/ready models
 	cmake -S . -B build/arm -G Ninja -DCMAKE_MAKE_PROGRAM=$(TOOLS)/ninja --log-level=WARNING -DTENON_TESTS=ON \
 	    -DCMAKE_TOOLCHAIN_FILE=cmake/aarch64.cmake -DCMAKE_FIND_ROOT_PATH=$(CURDIR)/build/cmocka-arm64 $(CMAKE_OPTIONS)
 	$(TOOLS)/ninja -C build/arm -j $(JOBS) --quiet
-	export TENON_ISA=neon && $(ARM_CTEST) --exclude-regex cuda
+	export TENON_ISA=neondot && $(ARM_CTEST) --exclude-regex cuda
 	export TENON_ISA=portable && $(ARM_CTEST) --exclude-regex 'cuda|test_cpu'
-	for isa in neon portable; do for model in build/models/tiny/*/; do echo "verify $$model with $$isa"; \
+	for isa in neondot neon portable; do for model in build/models/tiny/*/; do echo "verify $$model with $$isa"; \
 	    TENON_ISA=$$isa qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/tenon verify $$model > build/arm/verify.txt || \
 	    { cat build/arm/verify.txt; exit 1; }; done; done
 

@@ -35,4 +35,11 @@ static inline bool holds_in_a_child(bool (*check)(void *), void *argument)
     return child > 0 && waitpid(child, &status, 0) == child && WIFEXITED(status) && WEXITSTATUS(status) == 0;
 }
 
+/* QEMU itself aborts when the child of a process with threads starts one. `make arm` sets this. */
+#define SKIP_IF_EMULATED()               \
+    do {                                 \
+        if (getenv("TENON_TEST_EMULATED")) \
+            skip();                      \
+    } while (0)
+
 #endif

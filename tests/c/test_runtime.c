@@ -491,6 +491,7 @@ static bool runs_and_frees(void *r)
 
 static void a_child_can_run_whatever_another_thread_was_doing(void **state)
 {
+    SKIP_IF_EMULATED();
     request *childs = new_request(MOST_ROWS);
     first_run.request = new_request(MOST_ROWS);
     tn_set_allocation_gate(pause_at_allocation);

@@ -267,6 +267,7 @@ static void *run_paused_job(void *job)
 
 static void a_child_uses_or_frees_a_pool_that_was_idle_or_in_a_job(void **state)
 {
+    SKIP_IF_EMULATED();
     (void)state;
     enum { THREADS = 3 };
     paused_job job = {new_pool(THREADS)};

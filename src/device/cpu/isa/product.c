@@ -10,7 +10,7 @@
 /* A block's sums, and its step of each operand, each take at most about a quarter of the second-level cache.
  */
 #define MAX_BLOCK_ROWS (L2_BYTES / 4096 / TILE_ROWS * TILE_ROWS)
-#define MAX_BLOCK_COLUMNS 240
+#define MAX_BLOCK_COLUMNS (256 / PANEL_WIDTH * PANEL_WIDTH)
 
 /* With few rows the sums are small, and longer runs of b stream better. */
 #define MAX_FLAT_BLOCK_COLUMNS 1536
@@ -29,6 +29,9 @@
 /* A tall product's task is long enough to repay fetching the weights, and short enough to even out threads.
  */
 #define TALL_TASK_WORK (2e6 * LANES)
+
+/* Steps of rows that are a multiple of this apart crowd into a few sets of the cache, and are better copied. */
+#define CROWDING_BYTES 2048
 
 /* So few columns beyond the last whole vector are cheaper as dot products than as one more vector. */
 #define MAX_DOTTED_COLUMNS (LANES / 4)
@@ -82,8 +85,12 @@ static tn_matrix rows_of_a(const product_job *job, const tn_product_block *block
 {
     tn_matrix a = job->product->locate_a(job->product->source, block, step,
                                          worker_room(&job->rooms, worker, job->gathered));
-    return matrix_with_float_rows(a, block->rows.count, step.count,
-                                  worker_room(&job->rooms, worker, job->a_copy));
+    float *room = worker_room(&job->rooms, worker, job->a_copy);
+    bool is_reread = block->rows.count > 4 * TILE_ROWS && block->columns.count > 4 * PANEL_WIDTH && step.count < job->product->k;
+    if (a.dtype == TN_F32 && a.column_stride == 1 && !(is_reread && a.row_stride * FLOAT_BYTES % CROWDING_BYTES == 0))
+        return a;
+    tn_copy_matrix(room, gathered_stride(step.count), &a, block->rows.count, step.count);
+    return matrix_of_floats(room, gathered_stride(step.count));
 }
 
 /* The packed panel that starts at `column`, from row `first` on. */
@@ -93,6 +100,25 @@ static tn_matrix packed_panel(const tn_product *p, const tn_product_block *block
     int64_t offset = (column * p->k + first * PANEL_WIDTH) * element_bytes(p->packed_dtype);
     return (tn_matrix){p->packed_b + block->item * p->packed_item_bytes + offset, p->packed_dtype,
                        PANEL_WIDTH, 1};
+}
+
+/* Some rows of a packed panel as float32, in `room` if they are not that already. */
+static tn_matrix widened_panel(tn_matrix panel, int64_t rows, float *room)
+{
+    if (panel.dtype == TN_F32)
+        return panel;
+    tn_copy_matrix(room, 0, &panel, 1, rows * PANEL_WIDTH);
+    return matrix_of_floats(room, PANEL_WIDTH);
+}
+
+/* The block's rows of `a` for a step, as something to fetch. */
+static tn_sink rows_to_fetch(const tn_product *p, const tn_product_block *block, tn_span step, int64_t *out_pitch)
+{
+    if (p->gathers_a || step.count <= 0)
+        return (tn_sink){0};
+    tn_matrix a = p->locate_a(p->source, block, step, NULL);
+    *out_pitch = a.row_stride;
+    return (tn_sink){.array_count = a.column_stride == 1, .arrays = {{a.data, element_bytes(a.dtype)}}};
 }
 
 /* Packed weights and one tile of rows: nothing is reused, so the panels are simply read in order. */
@@ -128,6 +154,7 @@ static void sum_and_deliver_by_panels(const product_job *job, const tn_product_b
                                  .a = rows_of_a(job, block, step, worker),
                                  .c_stride = job->sums_stride,
                                  .accumulate = first > 0};
+        tn_sink next_rows = rows_to_fetch(p, block, step_at(job, first + step.count), &part.fetched_pitch);
         for (int64_t column = 0; column < block->columns.count; column += PANEL_WIDTH) {
             int64_t at = block->columns.first + column;
             bool step_ends = column + PANEL_WIDTH >= block->columns.count && first + step.count < p->k;
@@ -138,10 +165,12 @@ static void sum_and_deliver_by_panels(const product_job *job, const tn_product_b
             part.lookahead = lookahead_over(next.data, job->depth * PANEL_WIDTH * element_bytes(next.dtype),
                                             tiles, step.count);
             part.b =
-                matrix_with_float_rows(packed_panel(p, block, at, first), step.count, PANEL_WIDTH, widened);
+                widened_panel(packed_panel(p, block, at, first), step.count, widened);
             part.columns = tn_min(block->columns.count - column, PANEL_WIDTH);
             part.c = sums + column;
             if (first + step.count < p->k) {
+                part.fetched = column < job->depth ? &next_rows : NULL;
+                part.first_fetched = column;
                 tn_multiply_panel(&part);
                 continue;
             }
@@ -166,8 +195,7 @@ static void sum_and_deliver_tall(const product_job *job, const tn_product_block 
     const tn_product *p = job->product;
     int64_t columns = block->columns.count, panel_count = tn_divide_up(columns, PANEL_WIDTH);
     tn_matrix panels =
-        matrix_with_float_rows(packed_panel(p, block, block->columns.first, 0), panel_count * p->k,
-                               PANEL_WIDTH, worker_room(&job->rooms, worker, job->panels));
+        widened_panel(packed_panel(p, block, block->columns.first, 0), panel_count * p->k, worker_room(&job->rooms, worker, job->panels));
     tn_panel_product part = {
         .depth = p->k, .c_stride = job->sums_stride, .fetched = &p->result, .fetched_pitch = result_pitch(p)};
     uintptr_t ahead_step = lookahead_over(NULL, TILE_ROWS * p->k * FLOAT_BYTES, panel_count, p->k).step;
@@ -376,7 +404,7 @@ bool tn_run_product(const tn_product *p, tn_team *team)
     job.sums_stride = tn_round_up(columns, p->packed_b ? PANEL_WIDTH : LANES);
     job.panel_stride = job.depth * PANEL_WIDTH + LANES;
     job.sums = claim_floats(room, rows, job.sums_stride);
-    job.a_copy = claim_floats(room, rows, tn_round_up(job.depth, LANES));
+    job.a_copy = claim_floats(room, rows, gathered_stride(job.depth));
     job.panels = claim_floats(room,
                               is_streamed(p)               ? 0
                               : p->packed_b && !is_tall(p) ? 1

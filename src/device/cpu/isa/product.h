@@ -23,7 +23,7 @@ static inline int64_t step_depth(int64_t k)
 /* Between gathered rows, in elements. The slack also keeps them out of each other's sets in the cache. */
 static inline int64_t gathered_stride(int64_t depth)
 {
-    return tn_round_up(depth, LANES) + LINE_BYTES / 2;
+    return tn_round_up(depth, LANES) + tn_max(LINE_BYTES / FLOAT_BYTES, VECTOR_BYTES / 2);
 }
 
 static inline tn_matrix first_matrix(const tn_matrices *stack)

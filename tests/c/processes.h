@@ -4,6 +4,7 @@
 
 #include <semaphore.h>
 #include <stdbool.h>
+#include <stdlib.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -36,10 +37,10 @@ static inline bool holds_in_a_child(bool (*check)(void *), void *argument)
 }
 
 /* QEMU itself aborts when the child of a process with threads starts one. `make arm` sets this. */
-#define SKIP_IF_EMULATED()               \
-    do {                                 \
+#define SKIP_IF_EMULATED()                 \
+    do {                                   \
         if (getenv("TENON_TEST_EMULATED")) \
-            skip();                      \
+            skip();                        \
     } while (0)
 
 #endif

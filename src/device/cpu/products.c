@@ -10,8 +10,8 @@
 
 /* The large tile makes a filter four times as large. So it is for filters that then still stay in cache, and
  * for images that are known to use each weight often. */
-#define MOST_LARGE_TILE_CHANNEL_PAIRS (192 * 192)
-#define FEWEST_LARGE_TILE_PIXELS (48 * 48)
+#define MOST_LARGE_TILE_CHANNEL_PAIRS ((int64_t)192 * 192)
+#define FEWEST_LARGE_TILE_PIXELS ((int64_t)48 * 48)
 
 /* The inputs of a product of bytes after the first two. */
 enum { LEFT_ZERO_POINTS = 2, RIGHT_ZERO_POINTS };

@@ -2,11 +2,6 @@
 #include "onnx/ops/fused.h"
 #include "onnx/ops/quantized_arithmetic.h"
 
-static tn_size size_attribute(tn_builder *b, const tn_operation *op, const char *name)
-{
-    return tn_size_constant(b->sizes, tn_checked_range(b, tn_required_int(b, op, name), 1, INT32_MAX, name));
-}
-
 static int bits_attribute(tn_builder *b, const tn_operation *op)
 {
     int bits = (int)tn_checked_range(b, tn_attribute_int(b, op, "bits", 4), 2, 8, "bits");
@@ -80,8 +75,8 @@ void tn_lower_matmul_n_bits(tn_builder *b, const tn_operation *op)
     tn_refuse_attribute(b, op, "weight_prepacked");
     tn_refuse_input(b, op, GROUPS, "g_idx");
     int bits = bits_attribute(b, op);
-    tn_size rows = size_attribute(b, op, "N"), inner = size_attribute(b, op, "K");
-    tn_size block = size_attribute(b, op, "block_size"), blocks = tn_size_divide_up(sizes, inner, block);
+    tn_size rows = tn_attribute_count(b, op, "N"), inner = tn_attribute_count(b, op, "K");
+    tn_size block = tn_attribute_count(b, op, "block_size"), blocks = tn_size_divide_up(sizes, inner, block);
     tn_size block_bytes =
         tn_exact_share(b, block, tn_size_constant(sizes, 8 / bits), "block_size must fill whole bytes");
     tn_value codes =
@@ -135,8 +130,8 @@ static tn_value levels_of(tn_builder *b, tn_value codes, const float *table)
 void tn_lower_matmul_bnb4(tn_builder *b, const tn_operation *op)
 {
     tn_sizes *sizes = b->sizes;
-    tn_shape shape = {2, {size_attribute(b, op, "N")}};
-    shape.dims[1] = size_attribute(b, op, "K");
+    tn_shape shape = {2, {tn_attribute_count(b, op, "N")}};
+    shape.dims[1] = tn_attribute_count(b, op, "K");
     tn_size count = tn_size_product(sizes, shape.dims, 2);
     tn_value codes = as_matrix(b, packed_input(b, op, CODES), bytes_for(b, count, 4), sizes->one,
                                "B must have a byte for every two weights");
@@ -144,7 +139,7 @@ void tn_lower_matmul_bnb4(tn_builder *b, const tn_operation *op)
     codes = tn_merge_axes(b, tn_reverse(b, tn_unpack_bits(b, codes, 4), 1), 0);
     int64_t kind = tn_checked_range(b, tn_required_int(b, op, "quant_type"), 0, 1, "quant_type");
     tn_value weights = levels_of(b, tn_slice(b, codes, 0, sizes->zero, 1, count), levels[kind]);
-    tn_size block = size_attribute(b, op, "block_size");
+    tn_size block = tn_attribute_count(b, op, "block_size");
     weights =
         tn_binary(b, TN_MUL, weights, tn_per_block(b, tn_scale_input(b, op, SCALES), weights, 0, block));
 

@@ -12,7 +12,8 @@ TEMPLATE void copy_by_rows(tn_dtype dtype, float *out, int64_t out_stride, tn_ma
     for (int64_t row = 0; row < rows; row++, out += out_stride) {
         int64_t column = 0;
         if (from.column_stride == 1)
-            _Pragma("GCC unroll 4") for (; column + LANES <= columns; column += LANES) {
+            _Pragma("GCC unroll 4") for (; column + LANES <= columns; column += LANES)
+            {
                 const char *at = matrix_from(from, row, 0).data + column * element_bytes(dtype);
                 /* Or the loop becomes a call to memcpy(), which is slow for rows this short. */
                 FORGET_ORIGIN(at);

@@ -30,7 +30,8 @@
  */
 #define TALL_TASK_WORK (2e6 * LANES)
 
-/* Steps of rows that are a multiple of this apart crowd into a few sets of the cache, and are better copied. */
+/* Steps of rows that are a multiple of this apart crowd into a few sets of the cache, and are better copied.
+ */
 #define CROWDING_BYTES 2048
 
 /* So few columns beyond the last whole vector are cheaper as dot products than as one more vector. */
@@ -86,8 +87,10 @@ static tn_matrix rows_of_a(const product_job *job, const tn_product_block *block
     tn_matrix a = job->product->locate_a(job->product->source, block, step,
                                          worker_room(&job->rooms, worker, job->gathered));
     float *room = worker_room(&job->rooms, worker, job->a_copy);
-    bool is_reread = block->rows.count > 4 * TILE_ROWS && block->columns.count > 4 * PANEL_WIDTH && step.count < job->product->k;
-    if (a.dtype == TN_F32 && a.column_stride == 1 && !(is_reread && a.row_stride * FLOAT_BYTES % CROWDING_BYTES == 0))
+    bool is_reread = block->rows.count > 4 * TILE_ROWS && block->columns.count > 4 * PANEL_WIDTH &&
+                     step.count < job->product->k;
+    if (a.dtype == TN_F32 && a.column_stride == 1 &&
+        !(is_reread && a.row_stride * FLOAT_BYTES % CROWDING_BYTES == 0))
         return a;
     tn_copy_matrix(room, gathered_stride(step.count), &a, block->rows.count, step.count);
     return matrix_of_floats(room, gathered_stride(step.count));
@@ -112,7 +115,8 @@ static tn_matrix widened_panel(tn_matrix panel, int64_t rows, float *room)
 }
 
 /* The block's rows of `a` for a step, as something to fetch. */
-static tn_sink rows_to_fetch(const tn_product *p, const tn_product_block *block, tn_span step, int64_t *out_pitch)
+static tn_sink rows_to_fetch(const tn_product *p, const tn_product_block *block, tn_span step,
+                             int64_t *out_pitch)
 {
     if (p->gathers_a || step.count <= 0)
         return (tn_sink){0};
@@ -164,8 +168,7 @@ static void sum_and_deliver_by_panels(const product_job *job, const tn_product_b
                                                 column + PANEL_WIDTH < block->columns.count ? first : 0);
             part.lookahead = lookahead_over(next.data, job->depth * PANEL_WIDTH * element_bytes(next.dtype),
                                             tiles, step.count);
-            part.b =
-                widened_panel(packed_panel(p, block, at, first), step.count, widened);
+            part.b = widened_panel(packed_panel(p, block, at, first), step.count, widened);
             part.columns = tn_min(block->columns.count - column, PANEL_WIDTH);
             part.c = sums + column;
             if (first + step.count < p->k) {
@@ -194,8 +197,8 @@ static void sum_and_deliver_tall(const product_job *job, const tn_product_block 
 {
     const tn_product *p = job->product;
     int64_t columns = block->columns.count, panel_count = tn_divide_up(columns, PANEL_WIDTH);
-    tn_matrix panels =
-        widened_panel(packed_panel(p, block, block->columns.first, 0), panel_count * p->k, worker_room(&job->rooms, worker, job->panels));
+    tn_matrix panels = widened_panel(packed_panel(p, block, block->columns.first, 0), panel_count * p->k,
+                                     worker_room(&job->rooms, worker, job->panels));
     tn_panel_product part = {
         .depth = p->k, .c_stride = job->sums_stride, .fetched = &p->result, .fetched_pitch = result_pitch(p)};
     uintptr_t ahead_step = lookahead_over(NULL, TILE_ROWS * p->k * FLOAT_BYTES, panel_count, p->k).step;

@@ -187,13 +187,14 @@ TEMPLATE void transform_tile(int tile, const winograd_job *job, int64_t number, 
     int64_t line = number / job->tile_columns, image = line / job->tile_rows, channel = 0;
     int64_t top = line % job->tile_rows * tile - c->padding[HEIGHT],
             left = number % job->tile_columns * tile - c->padding[WIDTH];
-    const char *pixels[MOST_SIDE * MOST_SIDE], **next = pixels;
-    for (int64_t y = top; y < top + tile + 2; y++) {
-        for (int64_t x = left; x < left + tile + 2; x++) {
+    const char *pixels[MOST_SIDE * MOST_SIDE];
+    for (int row = 0; row < tile + 2; row++) {
+        for (int column = 0; column < tile + 2; column++) {
+            int64_t y = top + row, x = left + column, pixel = (image * c->in[HEIGHT] + y) * c->in[WIDTH] + x;
             bool is_inside = y >= 0 && y < c->in[HEIGHT] && x >= 0 && x < c->in[WIDTH];
-            int64_t pixel = (image * c->in[HEIGHT] + y) * c->in[WIDTH] + x;
-            *next++ = is_inside ? (const char *)c->input + pixel * c->in_channels * FLOAT_BYTES
-                                : shared_room(&job->rooms, job->zeros);
+            pixels[row * (tile + 2) + column] =
+                is_inside ? (const char *)c->input + pixel * c->in_channels * FLOAT_BYTES
+                          : shared_room(&job->rooms, job->zeros);
         }
     }
     for (; channel + LANES <= c->in_channels; channel += LANES)

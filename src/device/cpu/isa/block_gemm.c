@@ -7,9 +7,49 @@
 
 #define MOST_STREAMED_ROWS 2
 
+/* Zero points come off a block's finished sum. That would make NaN of an infinity, or of a sum that
+ * overflows. */
+#define GREATEST_STREAMED 0x1p100f
+
 /* A code is masked where it lies in its half of a word, which leaves it too large by a power of two. The
  * row's element has been made that much smaller. */
 #define HALF_WORD_BITS 16
+
+/* ---- Many rows ---- */
+
+static tn_matrix locate_rows(const void *source, const tn_product_block *block, tn_span step, char *room)
+{
+    (void)room;
+    return matrix_from(first_matrix(&((const tn_block_gemm *)source)->a), block->rows.first, step.first);
+}
+
+static void dequantize_step(const void *source, const tn_product_block *part, tn_span step, float *panels,
+                            int64_t panel_stride)
+{
+    const tn_block_gemm *gemm = source;
+    const int bits = gemm->bits, word_shift = __builtin_ctz(WORD_BITS / bits);
+    for (int64_t column = 0; column < part->columns.count; column += LANES) {
+        block_columns c = block_columns_at(gemm, part->columns.first + column);
+        float *out = panels + column / PANEL_WIDTH * panel_stride + column % PANEL_WIDTH;
+        for (int64_t row = step.first, block = row / gemm->block_size; row < step.first + step.count;
+             block++) {
+            vector scales = load_scales(&c, block, 0), zeros = load_zero_points(&c, block, 0);
+            for (int64_t end = tn_min(step.first + step.count, (block + 1) * gemm->block_size); row < end;
+                 row++, out += PANEL_WIDTH) {
+                vector_bits codes = load_words(&c, row >> word_shift, 0) >> (row * bits & (WORD_BITS - 1)) &
+                                    ((1u << bits) - 1);
+                vector_store(out, (__builtin_convertvector((vector_integers)codes, vector) - zeros) * scales);
+            }
+        }
+    }
+}
+
+static bool multiply_dequantized(const tn_block_gemm *gemm, tn_team *team)
+{
+    tn_product product = {
+        1, gemm->m, gemm->n, gemm->k, gemm, locate_rows, .pack_b = dequantize_step, .result = gemm->result};
+    return tn_run_product(&product, team);
+}
 
 /* ---- Few rows ---- */
 
@@ -90,6 +130,12 @@ static bool multiply_streaming(const tn_block_gemm *gemm, tn_team *team)
     memset(rows, 0, (size_t)(gemm->m * length * FLOAT_BYTES));
     tn_copy_matrix(rows, length, &a, gemm->m, gemm->k);
 
+    vector greatest = vector_zero();
+    for (int64_t i = 0; i < gemm->m * length; i += LANES)
+        greatest = vector_max(vector_abs(vector_load(rows + i)), greatest);
+    if (vector_any(vector_less(vector_of(GREATEST_STREAMED), greatest)))
+        return multiply_dequantized(gemm, team);
+
     float shrinking[TN_BLOCK_SIZE_UNIT];
     for (int i = 0; i < TN_BLOCK_SIZE_UNIT; i++)
         shrinking[i] = 1.0f / (float)(1 << i * gemm->bits % HALF_WORD_BITS);
@@ -106,42 +152,9 @@ static bool multiply_streaming(const tn_block_gemm *gemm, tn_team *team)
     return true;
 }
 
-/* ---- Many rows ---- */
-
-static tn_matrix locate_rows(const void *source, const tn_product_block *block, tn_span step, char *room)
-{
-    (void)room;
-    return matrix_from(first_matrix(&((const tn_block_gemm *)source)->a), block->rows.first, step.first);
-}
-
-static void dequantize_step(const void *source, const tn_product_block *part, tn_span step, float *panels,
-                            int64_t panel_stride)
-{
-    const tn_block_gemm *gemm = source;
-    const int bits = gemm->bits, word_shift = __builtin_ctz(WORD_BITS / bits);
-    for (int64_t column = 0; column < part->columns.count; column += LANES) {
-        block_columns c = block_columns_at(gemm, part->columns.first + column);
-        float *out = panels + column / PANEL_WIDTH * panel_stride + column % PANEL_WIDTH;
-        for (int64_t row = step.first, block = row / gemm->block_size; row < step.first + step.count;
-             block++) {
-            vector scales = load_scales(&c, block, 0), zeros = load_zero_points(&c, block, 0);
-            for (int64_t end = tn_min(step.first + step.count, (block + 1) * gemm->block_size); row < end;
-                 row++, out += PANEL_WIDTH) {
-                vector_bits codes = load_words(&c, row >> word_shift, 0) >> (row * bits & (WORD_BITS - 1)) &
-                                    ((1u << bits) - 1);
-                vector_store(out, (__builtin_convertvector((vector_integers)codes, vector) - zeros) * scales);
-            }
-        }
-    }
-}
-
 bool tn_run_block_gemm(const tn_block_gemm *gemm, tn_team *team)
 {
     if (gemm->m == 0 || gemm->n == 0)
         return true;
-    if (gemm->m <= MOST_STREAMED_ROWS)
-        return multiply_streaming(gemm, team);
-    tn_product product = {
-        1, gemm->m, gemm->n, gemm->k, gemm, locate_rows, .pack_b = dequantize_step, .result = gemm->result};
-    return tn_run_product(&product, team);
+    return gemm->m <= MOST_STREAMED_ROWS ? multiply_streaming(gemm, team) : multiply_dequantized(gemm, team);
 }

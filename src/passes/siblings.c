@@ -20,6 +20,33 @@ typedef struct merging {
     family **families; /* by the id of a matmul or of its sum */
 } merging;
 
+static bool is_matmul(tn_value x)
+{
+    return x->primitive == TN_MATMUL || x->primitive == TN_BLOCK_MATMUL;
+}
+
+static bool multiplies_by_weights(const merging *job, tn_value x)
+{
+    bool found = is_matmul(x) && x->rank == 2;
+    for (int i = 1; found && i < x->input_count; i++)
+        found = job->formulas[x->inputs[i]->id].node_count > 0;
+    return found;
+}
+
+/* For two matmuls of one input. */
+static bool can_be_joined(tn_sizes *sizes, tn_value x, tn_value y)
+{
+    bool alike = x->primitive == y->primitive && x->region == y->region && x->dtype == y->dtype &&
+                 x->input_count == y->input_count;
+    if (!alike || x->primitive == TN_MATMUL)
+        return alike;
+    for (int i = TN_BLOCK_SCALES; i < x->input_count; i++)
+        alike &= x->inputs[i]->dtype == y->inputs[i]->dtype;
+    return alike && x->attributes.blocks.bits == y->attributes.blocks.bits &&
+           x->attributes.blocks.may_round_input == y->attributes.blocks.may_round_input &&
+           tn_size_equal(sizes, x->inputs[TN_BLOCK_CODES]->dims[2], y->inputs[TN_BLOCK_CODES]->dims[2]);
+}
+
 /* The formula that `x` repeats along every axis but its last, or NULL. */
 static tn_value repeated_vector(const merging *job, tn_value x)
 {
@@ -41,7 +68,7 @@ static void note_bias(merging *job, const int *uses, tn_value sum)
         tn_value x = sum->inputs[side];
         if (uses[x->id] == 1 && tn_keeps_order(job->sizes, x))
             x = x->inputs[0];
-        family *own = x->primitive == TN_MATMUL && uses[x->id] == 1 ? job->families[x->id] : NULL;
+        family *own = is_matmul(x) && uses[x->id] == 1 ? job->families[x->id] : NULL;
         if (!own || sum->rank == 0 || !tn_size_equal(job->sizes, sum->dims[sum->rank - 1], x->dims[1]))
             continue;
         for (int i = 0; i < own->count; i++) {
@@ -72,15 +99,29 @@ static const tn_origin *merged_origin(tn_builder *b, const tn_value *nodes, int 
     return TN_COPY(b->arena, &all, 1);
 }
 
-/* Each output's weights are made adjacent, which suits a matrix-vector product. */
-static void merge(tn_builder *b, family *own, tn_value input)
+/* One input of all the matmuls, with a row for each output. That suits a matrix-vector product. */
+static tn_value joined_weights(tn_builder *b, const family *own, int input)
 {
     tn_value pieces[MOST_SIBLINGS];
-    for (int i = 0; i < own->count; i++)
-        pieces[i] = tn_swap_axes(b, tn_copy_formula(b, b->sizes, own->matmuls[i]->inputs[1]), 0, 1);
-    tn_value weights = tn_swap_axes(b, tn_concat(b, pieces, own->count, 0), 0, 1);
+    for (int i = 0; i < own->count; i++) {
+        tn_value piece = tn_copy_formula(b, b->sizes, own->matmuls[i]->inputs[input]);
+        pieces[i] = own->matmuls[i]->primitive == TN_MATMUL ? tn_swap_axes(b, piece, 0, 1) : piece;
+    }
+    return tn_concat(b, pieces, own->count, 0);
+}
+
+static void merge(tn_builder *b, family *own, tn_value input)
+{
+    tn_node product = *own->matmuls[0];
+    tn_value inputs[TN_BLOCK_ZERO_POINTS + 1] = {input, joined_weights(b, own, 1)}, pieces[MOST_SIBLINGS];
+    for (int i = 2; i < product.input_count; i++)
+        inputs[i] = joined_weights(b, own, i);
+    tn_size dims[] = {input->dims[0], inputs[1]->dims[0]};
+    product.dims = dims;
+    if (product.primitive == TN_MATMUL)
+        inputs[1] = tn_swap_axes(b, inputs[1], 0, 1);
     b->origin = merged_origin(b, own->matmuls, own->count);
-    own->product = (own->matmuls[0]->dtype == input->dtype ? tn_matmul : tn_matmul_wide)(b, input, weights);
+    own->product = tn_remake(b, &product, inputs);
     if (!all_add_biases(own))
         return;
     for (int i = 0; i < own->count; i++)
@@ -93,7 +134,7 @@ static void merge(tn_builder *b, family *own, tn_value input)
 static tn_value translate(tn_builder *b, void *closure, tn_value old, const tn_value *replacements)
 {
     family *own = ((const merging *)closure)->families[old->id];
-    bool is_sum = old->primitive != TN_MATMUL;
+    bool is_sum = !is_matmul(old);
     if (!own || own->count == 1 || (is_sum && !own->biased))
         return NULL;
     if (!own->product)
@@ -118,12 +159,10 @@ const tn_graph *tn_merge_siblings(const tn_graph *graph)
         tn_value node = graph->nodes.items[id];
         if (uses[id] && tn_is_function(node, TN_ADD))
             note_bias(&job, uses, node);
-        if (!uses[id] || node->primitive != TN_MATMUL || node->rank != 2 ||
-            !job.formulas[node->inputs[1]->id].node_count)
+        if (!uses[id] || !multiplies_by_weights(&job, node))
             continue;
         family **own = &by_input[node->inputs[0]->id];
-        if (!*own || (*own)->count == MOST_SIBLINGS || (*own)->matmuls[0]->region != node->region ||
-            (*own)->matmuls[0]->dtype != node->dtype)
+        if (!*own || (*own)->count == MOST_SIBLINGS || !can_be_joined(job.sizes, (*own)->matmuls[0], node))
             *own = TN_NEW(graph->arena, family, 1);
         (*own)->matmuls[(*own)->count++] = node;
         job.families[id] = *own;

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from onnx import helper
+from onnx.compose import add_prefix
 
 import instruction_sets
 import tenon
@@ -135,6 +136,21 @@ def test_weights_of_a_few_bits_are_read_as_they_are(device, bits, weights_are_in
     y, plan = run(model, feed | {"x": x}, device)
     assert_close(y, x @ matrix)
     assert device != "cpu" or "block_matmul" in plan
+
+
+@pytest.mark.parametrize(("bits", "steps_on_gpu"), [((4, 4), 1), ((4, 8), 2)])
+def test_a_gpu_joins_the_block_matmuls_of_one_input(device, bits, steps_on_gpu):
+    (model, _, first), (other, _, second) = n_bits_layer(bits[0], 0), n_bits_layer(bits[1], 0, n=30)
+    other = add_prefix(other, "other_")
+    other.graph.node[0].input[0] = "x"
+    for field in ("node", "initializer", "output"):
+        getattr(model.graph, field).extend(getattr(other.graph, field))
+    feed = {"x": normal(1, len(first))}
+    session = tenon.InferenceSession(model.SerializeToString(), device=device)
+    for y, matrix in zip(session.run(None, feed), (first, second), strict=True):
+        assert_close(y, feed["x"] @ matrix)
+    if device.startswith("cuda"):
+        assert session.inspect("plan", feed).count("block_matmul") == steps_on_gpu
 
 
 @pytest.mark.parametrize("name", instruction_sets.available())

@@ -80,6 +80,10 @@ def regression():
     return {"x": normal(2, 3), "feed": {"x": normal(2, 3)}}
 
 
+def open_session():
+    return regression() | {"session": tenon.InferenceSession("model.onnx", device="cpu")}
+
+
 def session_options():
     return {"options": onnxruntime.SessionOptions()}
 
@@ -160,6 +164,7 @@ SETTINGS = {
     "attention_mask": llama,
     "input_ids": embedding,
     "seq=": embedding,
+    "session.": open_session,
     "": regression,
 }
 
@@ -198,6 +203,7 @@ def test_command(code, device):
 
 AROUND_A_FRAGMENT = """
 #include <stdio.h>
+#include <time.h>
 #include <tenon/explain.h>
 #include <tenon/train.h>
 
@@ -209,7 +215,8 @@ tenon_error error;
 tenon_tensor input, inputs[3], output, loss, *batches[1];
 int batch_count;
 
-void fragment(void) {{ {} }}
+{functions}
+void fragment(void) {{ {statements} }}
 """
 
 
@@ -225,7 +232,9 @@ def test_c_example(code):
         printed = subprocess.check_output("./a.out")
         assert float(printed) == pytest.approx(([1, 2, 3] @ normal(3, 4))[0], rel=1e-4)
     else:
-        Path("example.c").write_text(AROUND_A_FRAGMENT.format(code))
+        functions, statements = code.split("\n\n", 1) if code.startswith("static") else ("", code)
+        program = AROUND_A_FRAGMENT.format(functions=functions, statements=statements)
+        Path("example.c").write_text(program)
         subprocess.run([*compiler, "-fsyntax-only"], check=True)
 
 

@@ -202,7 +202,8 @@ def test_a_state_counts_towards_the_limit(device):
     session.run(None, {"past": x[:2], "x": x})
     with pytest.raises(tenon.OutOfMemoryError):
         [session.run(None, {"x": x}) for _ in range(5)]
-    assert session.run(None, {"x": x[:0]}) == []
+    # One more element fits in the room that the state already has.
+    assert session.run(None, {"x": x[:1]}) == []
 
 
 def test_the_trainer_and_the_command_take_the_limit(tmp_path):

@@ -88,13 +88,13 @@ build/seeds/ready: tests/fuzz/seeds.py tests/fuzz/harvest.py | test-build
 	TENON_FUZZ_SEEDS=$(@D) $(PYTEST) -p tests.fuzz.harvest -m "not slow and not extra" $(HARVESTED)
 	touch $@
 
-# Some of these tests start threads in a forked child, which ThreadSanitizer refuses by default.
+# In a forked child, ThreadSanitizer would take the parent's other threads for leaks.
 threads: build/venv/ready build/cmocka/ready
 	cmake -S . -B build/threads -G Ninja -DCMAKE_MAKE_PROGRAM=$(TOOLS)/ninja --log-level=WARNING -DTENON_TESTS=ON \
 	    -DCMAKE_PREFIX_PATH=$(CURDIR)/build/cmocka/usr -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-O1 \
 	    -DTENON_SANITIZE=thread $(CMAKE_OPTIONS)
 	$(TOOLS)/ninja -C build/threads -j $(JOBS) --quiet test_load test_threads
-	cd build/threads && TSAN_OPTIONS=die_after_fork=0 ctest --output-on-failure --tests-regex '^test_(load|threads)$$'
+	cd build/threads && TSAN_OPTIONS=report_thread_leaks=0 ctest --output-on-failure --tests-regex '^test_(load|threads)$$'
 
 # A failed test does not stop the count. The summary is by folder, and lines.txt lists each file's missed lines.
 coverage: coverage-build models

@@ -269,6 +269,9 @@ static void a_child_uses_or_frees_a_pool_that_was_idle_or_in_a_job(void **state)
 {
     SKIP_IF_EMULATED();
     (void)state;
+#ifdef __SANITIZE_THREAD__
+    skip(); /* ThreadSanitizer cannot follow new threads in the child of a process that had several */
+#endif
     enum { THREADS = 3 };
     paused_job job = {new_pool(THREADS)};
     hold_meeting(job.pool, &(meeting){0});

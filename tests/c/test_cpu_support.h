@@ -153,8 +153,9 @@ static inline tn_sink sink_into(outcome *o)
         o->deliveries[i] = 0;
     }
     o->counts_deliveries = !one_in(3);
-    return o->counts_deliveries ? (tn_sink){.finish = record_tile, .closure = o}
-                                : (tn_sink){.data = o->actual};
+    return o->counts_deliveries
+               ? (tn_sink){.finish = record_tile, .closure = o}
+               : (tn_sink){.data = o->actual, .plain.out = one_in(2) ? (char *)o->actual : NULL};
 }
 
 static inline void check_outcome(const outcome *o, const tn_instruction_set *set)

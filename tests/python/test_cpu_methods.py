@@ -5,7 +5,7 @@ import random
 import ml_dtypes
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import helper, parser
 
 import instruction_sets
 import tenon
@@ -123,6 +123,48 @@ def test_random_chains_give_numpys_bits(name, monkeypatch):
         for output, result in zip(outputs, results, strict=True):
             expected = formula.values[output].astype(np.float32)
             np.testing.assert_array_equal(result.astype(np.float32), expected, f"seed {seed}")
+
+
+ENDINGS = {
+    "bias": "y = Identity(c)",
+    "relu": "y = Relu(c)",
+    "clip": "y = Clip(c, low, high)",
+    "hard swish": "y = HardSwish(c)",
+    "residual": "s = Add(c, r) y = Relu(s)",
+    "residual first": "y = Add(r, c)",
+    "another gate": "g = HardSigmoid(r) y = Mul(c, g)",
+}
+
+
+@pytest.mark.parametrize("name", instruction_sets.available())
+@pytest.mark.parametrize(
+    ("in_channels", "out_channels", "kernel", "groups", "side"),
+    [(8, 52, 1, 1, 13), (300, 48, 1, 1, 4), (12, 32, 3, 2, 9), (48, 48, 3, 48, 9)],
+)
+def test_an_epilogue_in_registers_gives_the_bits_of_separate_kernels(
+    name, in_channels, out_channels, kernel, groups, side, monkeypatch
+):
+    monkeypatch.setenv("TENON_ISA", name)
+    weights = {
+        "w": normal(out_channels, in_channels // groups, kernel, kernel),
+        "b": normal(out_channels),
+    }
+    weights |= {"low": np.float32(-1), "high": np.float32(2)}
+    x = normal(1, in_channels, side, side)
+    x.flat[:3] = np.nan, np.inf, -np.inf
+    attributes = f"<group = {groups}, pads = {[kernel // 2] * 4}>"
+    for kind, ending in ENDINGS.items():
+        # The pool keeps the ending apart from the transposition of the output.
+        text = f"r0 = Conv{attributes}(x, w) r = Sin(r0) n = Neg(x) c = Conv{attributes}(n, w, b) {ending}"
+        nodes = parser.parse_graph(
+            f"g (x) => (z) {{ {text} z = MaxPool<kernel_shape = [1, 2]>(y) }}"
+        ).node
+        model = build(nodes, [value("x", np.float32, x.shape)], ["z"], weights).SerializeToString()
+        fused, apart = (
+            tenon.InferenceSession(model, device="cpu", disable=passes).run(None, {"x": x})[0]
+            for passes in ((), "fuse")
+        )
+        np.testing.assert_array_equal(fused, apart, kind)
 
 
 def convolution(channels, **options):

@@ -113,6 +113,8 @@ void tn_run_chain_on_points(const tn_bound_chain *bound, int64_t first, int64_t 
 int64_t tn_count_chain_squares(const tn_bound_chain *bound);
 void tn_run_chain_on_squares(const tn_bound_chain *bound, int64_t first, int64_t count);
 
+tn_plain_finish tn_match_plain_finish(const tn_bound_chain *bound);
+
 /* A sink whose tiles the chain finishes. */
 tn_sink tn_chain_sink(tn_bound_chain *bound);
 

@@ -182,7 +182,7 @@ static void finish_tile(void *bound, const tn_tile *tile, int worker)
 
 tn_sink tn_chain_sink(tn_bound_chain *bound)
 {
-    tn_sink sink = {NULL, finish_tile, bound};
+    tn_sink sink = {NULL, finish_tile, bound, .plain = tn_match_plain_finish(bound)};
     for (int i = 0; i < bound->chain->links.count && sink.array_count < TN_MAX_SINK_ARRAYS; i++) {
         const tn_link *link = &bound->chain->links.items[i];
         if (link->source != TN_FROM_ACCESS || !tn_strides_follow_points(bound->loop_count, bound->extents,

@@ -22,6 +22,17 @@ typedef struct tn_tile {
     int64_t columns;
 } tn_tile;
 
+/* The commonest epilogues, which are simple enough to apply in registers. All the arrays are float32, and
+ * each part is optional. With x = sum + bias + residual, the result is x clamped; or if it gates, as
+ * HardSwish does, x times slope · x + offset clamped. */
+typedef struct tn_plain_finish {
+    char *out; /* NULL if the epilogue is of another form */
+    const char *bias, *residual;
+    int64_t bias_count; /* the bias repeats after this many elements */
+    bool has_floor, has_ceiling, gates;
+    float floor, ceiling, slope, offset;
+} tn_plain_finish;
+
 #define TN_MAX_SINK_ARRAYS 6
 
 /* Where a dense result goes: into `data` if `finish` is NULL. Otherwise each element is handed to
@@ -38,6 +49,9 @@ typedef struct tn_sink {
         int64_t element_size;
         bool is_written;
     } arrays[TN_MAX_SINK_ARRAYS];
+
+    tn_plain_finish
+        plain; /* which a routine may apply to any elements itself, in place of handing them over */
 } tn_sink;
 
 /* A stack of matrices. */

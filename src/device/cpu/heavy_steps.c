@@ -153,10 +153,12 @@ static bool run(tn_cpu_stream *stream, const tn_step *step, const tn_frame *fram
 bool tn_cpu_run_heavy(tn_cpu_stream *stream, const tn_step *step, const tn_frame *frame)
 {
     const tn_cpu_heavy_step *prepared = step->prepared;
-    if (!prepared->epilogue)
+    if (!prepared->epilogue) {
+        void *result = frame->buffers[step->result];
         return run(stream, step, frame,
-                   (tn_sink){frame->buffers[step->result], .array_count = 1,
-                             .arrays = {{frame->buffers[step->result], sizeof(float), true}}});
+                   (tn_sink){result, .array_count = 1, .arrays = {{result, sizeof(float), true}},
+                             .plain.out = result});
+    }
 
     tn_bound_chain chain;
     if (tn_cpu_bind_chain(stream->cpu, prepared->epilogue, frame, &chain) && chain.cross_loop < 0)

@@ -5,6 +5,7 @@
  * task first *spreads* its part of it: as float32 [pixel, member of the group, output channel]. The members
  * then count as more taps. */
 #include "device/cpu/isa/convolution.h"
+#include "device/cpu/isa/plain_finish.h"
 
 /* The sums in flight that hide their latency, and the pixels that share a vector of weights. */
 #define SUMS 8
@@ -15,6 +16,7 @@
 #define CHANNEL_BLOCK 128
 #define DELIVERED_ELEMENTS 2048
 
+#define MOST_EDGE_BYTES (L2_BYTES / 4)
 #define MOST_SPREAD_FLOATS (L2_BYTES / 2 / FLOAT_BYTES)
 
 static int64_t members_of(const tn_convolution *c)
@@ -58,6 +60,8 @@ typedef struct stretch {
     float *out;
     int64_t taps[TN_MAX_SPATIAL_RANK], input_steps[TN_MAX_SPATIAL_RANK], filter_steps[TN_MAX_SPATIAL_RANK];
     int64_t to_next_pixel, out_stride;
+    const tn_plain_finish *finish; /* if set, the sums go through it to the result, and not to `out` */
+    int64_t first_result, first_channel, pitch;
 } stretch;
 
 TEMPLATE void add_row_of_taps(int pixels, int vectors, int64_t lanes, vector *sums, const stretch *s,
@@ -88,6 +92,11 @@ TEMPLATE void sum_pixels(int pixels, int vectors, int64_t lanes, const stretch *
         for (int64_t y = s->taps[HEIGHT]; y > 0;
              y--, row += s->input_steps[HEIGHT], weights += s->filter_steps[HEIGHT])
             add_row_of_taps(pixels, vectors, lanes, sums, s, row, weights);
+    }
+    if (s->finish) {
+        finish_plainly(pixels, vectors, sums, s->finish, s->first_result + channel,
+                       s->first_channel + channel, s->pitch);
+        return;
     }
     float *out = s->out + channel;
     const int64_t out_stride = s->out_stride;
@@ -181,6 +190,11 @@ static void convolve_row(const depthwise_job *job, const band *b, int64_t line, 
         filter += taps.count ? taps.first * s.filter_steps[axis] : 0;
     }
     s.out_stride = tn_round_up(channels.count, LANES);
+    s.first_channel = channels.first;
+    s.pitch = c->out_channels;
+    bool is_plain =
+        tn_is_float(c->dtype) && channels.count % LANES == 0 && finishes_plainly(&c->result, s.pitch);
+    s.finish = is_plain ? &c->result.plain : NULL;
     float *sums = worker_room(&job->rooms, b->worker, job->sums);
     int64_t most_pixels = tn_round_up(tn_divide_up(DELIVERED_ELEMENTS, s.out_stride), 2 * TILE_ROWS);
     int64_t slack = c->in[WIDTH] + c->padding[WIDTH] - (c->kernel[WIDTH] - 1) * c->dilations[WIDTH];
@@ -198,10 +212,13 @@ static void convolve_row(const depthwise_job *job, const band *b, int64_t line, 
             s.input = b->input + (has_taps ? input + input_offset(job, WIDTH, x, taps) : 0);
             s.filter = job->filter + (has_taps ? filter + taps.first * members * s.filter_steps[WIDTH] : 0);
             s.out = sums + (x - first) * s.out_stride;
-            fetch_for_delivery(&c->result, result + (x - first) * c->out_channels, c->out_channels, count,
-                               channels.count);
+            s.first_result = result + (x - first) * s.pitch;
+            fetch_for_delivery(&c->result, s.first_result + (is_plain ? 2 * SHARING_PIXELS * s.pitch : 0),
+                               s.pitch, count, channels.count);
             sum_stretch(&s, count, channels.count);
         }
+        if (is_plain)
+            continue;
         if (!tn_is_float(c->dtype))
             turn_into_integers(sums, (end - first) * s.out_stride);
         deliver(&c->result,
@@ -271,6 +288,19 @@ static int64_t reach_of(const tn_convolution *c, int axis, int64_t count)
     return (count - 1) * c->strides[axis] + (c->kernel[axis] - 1) * c->dilations[axis] + 1;
 }
 
+/* The slabs at a band's edges were written by other threads. Read a few channels at a time, each line of them
+ * would wait out the way from another core by itself. */
+static void fetch_edges(const depthwise_job *job, const char *input, int64_t slabs)
+{
+    int64_t bytes = slabs * job->pixel_steps[job->outer];
+    int64_t edge = tn_min((job->convolution->kernel[job->outer] + 1) / 2 * job->pixel_steps[job->outer],
+                          tn_min(bytes / 2, MOST_EDGE_BYTES));
+    for (int64_t i = 0; i < edge; i += LINE_BYTES) {
+        prefetch_to_l2((uintptr_t)input + (uintptr_t)i);
+        prefetch_to_l2((uintptr_t)input + (uintptr_t)(bytes - edge + i));
+    }
+}
+
 static void convolve_band(void *argument, int64_t index, int worker)
 {
     const depthwise_job *job = argument;
@@ -293,6 +323,8 @@ static void convolve_band(void *argument, int64_t index, int worker)
         spread(c, copy, b.input, (end - first) * slab_pixels, worker_room(&job->rooms, worker, job->widened));
         b.input = (const char *)copy;
     }
+    if (!job->spreads && job->bands > 1)
+        fetch_edges(job, b.input, end - first);
     for (int64_t done = 0; done < channels.count; done += CHANNEL_BLOCK) {
         for (int64_t line = slabs.first * slab_lines; line < (slabs.first + slabs.count) * slab_lines; line++)
             convolve_row(job, &b, line,

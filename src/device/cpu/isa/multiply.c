@@ -3,6 +3,8 @@
  * their share, and `a` is read where it lies. */
 #include "device/cpu/isa/multiply.h"
 
+#include "device/cpu/isa/plain_finish.h"
+
 /* A panel that comes from memory is read as several streams at once, because the processor's prefetcher keeps
  * only a few lines of each on their way. */
 #define STREAMS 4
@@ -14,6 +16,9 @@
 /* Rows that read their element anew for each vector. That saves an instruction but adds loads, and this many
  * balance the two. */
 #define DIRECT_ROWS 2
+
+/* A tile of fewer steps is done before a line can come from another core. */
+#define SHORT_DEPTH 64
 
 /* Rows whose dot products are summed together: enough to hide the latency of an addition. */
 #define DOT_ROWS (LANES < 8 ? LANES : 8)
@@ -62,14 +67,31 @@ TEMPLATE void store_sums(int rows, int vectors, tile_sums sums, float *c, int64_
     }
 }
 
-TEMPLATE void finish_tile(int rows, int vectors, tile_sums sums, const tn_panel_product *product,
-                          int64_t first_row)
+TEMPLATE void store_tile(int rows, int vectors, tile_sums sums, const tn_panel_product *product,
+                         int64_t first_row)
 {
     float *c = product->c + first_row * product->c_stride;
     if (product->accumulate)
         store_sums(rows, vectors, sums, c, product->c_stride, true);
     else
         store_sums(rows, vectors, sums, c, product->c_stride, false);
+}
+
+TEMPLATE void end_tile(int rows, int vectors, tile_sums sums, const tn_panel_product *product,
+                       int64_t first_row)
+{
+    if (!product->finish) {
+        store_tile(rows, vectors, sums, product, first_row);
+        return;
+    }
+    vector finished[TILE_ROWS * TILE_VECTORS];
+    FOR_EACH_SUM finished[i] = sums[i / vectors][i % vectors];
+    if (product->accumulate)
+        FOR_EACH_SUM finished[i] +=
+            vector_load(product->c + (first_row + i / vectors) * product->c_stride + i % vectors * LANES);
+    finish_plainly(rows, vectors, finished, product->finish,
+                   product->first_fetched + first_row * product->fetched_pitch, product->finished_column,
+                   product->fetched_pitch);
 }
 
 /* Nearly all the time goes into contiguous rows times a packed panel, where constant offsets save
@@ -117,7 +139,7 @@ TEMPLATE void multiply_tile(int rows, int vectors, tn_panel_product *product, in
     bool is_common = rows == TILE_ROWS && b_step == PANEL_WIDTH * FLOAT_BYTES;
     if (is_common && product->a.row_stride == 1) {
         add_transposed(rows, vectors, sums, a[0], a_step, b, left);
-        finish_tile(rows, vectors, sums, product, first_row);
+        end_tile(rows, vectors, sums, product, first_row);
         return;
     }
     if (is_common && a_step == FLOAT_BYTES && product->lookahead.step <= LINE_BYTES / UNROLLING) {
@@ -131,7 +153,7 @@ TEMPLATE void multiply_tile(int rows, int vectors, tn_panel_product *product, in
         add_outer_product(rows, vectors, 0, TN_F32, sums, a, a_offset, b);
     }
     product->lookahead.address = lookahead.address;
-    finish_tile(rows, vectors, sums, product, first_row);
+    end_tile(rows, vectors, sums, product, first_row);
 }
 
 TEMPLATE void stream_tile(int rows, tn_dtype dtype, const tn_panel_product *product)
@@ -153,7 +175,7 @@ TEMPLATE void stream_tile(int rows, tn_dtype dtype, const tn_panel_product *prod
     for (int64_t at = STREAMS * length; at < product->depth; at++)
         add_outer_product(rows, TILE_VECTORS, 0, dtype, sums, a, at * FLOAT_BYTES,
                           product->b.data + at * b_step);
-    finish_tile(rows, TILE_VECTORS, sums, product, 0);
+    store_tile(rows, TILE_VECTORS, sums, product, 0);
 }
 
 /* The kernels for one number of rows. Sizes beyond this instruction set's tile compile to nothing. */
@@ -192,6 +214,7 @@ static const struct {
 void tn_multiply_panel(tn_panel_product *product)
 {
     int64_t last_vector = (product->columns - 1) / LANES;
+    int64_t lead = product->finish && product->depth < SHORT_DEPTH ? 2 * TILE_ROWS : 0;
     /* Some processors are slow to find that address 0 is unmapped. */
     if (!product->lookahead.address)
         product->lookahead.address = (uintptr_t)product;
@@ -200,7 +223,8 @@ void tn_multiply_panel(tn_panel_product *product)
         int64_t left = product->rows - row;
         rows = left >= 2 * TILE_ROWS ? TILE_ROWS : left > TILE_ROWS ? left / 2 : left;
         if (product->fetched)
-            fetch_for_delivery(product->fetched, product->first_fetched + row * product->fetched_pitch,
+            fetch_for_delivery(product->fetched,
+                               product->first_fetched + (row + lead) * product->fetched_pitch,
                                product->fetched_pitch, rows, product->columns);
         kernels[rows].multiply[last_vector](product, row);
     }

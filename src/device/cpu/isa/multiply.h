@@ -40,6 +40,11 @@ typedef struct tn_panel_product {
      * result. */
     const tn_sink *fetched;
     int64_t first_fetched, fetched_pitch;
+
+    /* If set, the sums go through this to that place, whose column is given, and not to c. They must be whole
+     * vectors. */
+    const tn_plain_finish *finish;
+    int64_t finished_column;
 } tn_panel_product;
 
 /* For a float32 b that is in cache. Advances the lookahead. */

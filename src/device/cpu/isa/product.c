@@ -6,6 +6,7 @@
 #include "device/cpu/isa/product.h"
 
 #include "device/cpu/isa/multiply.h"
+#include "device/cpu/isa/plain_finish.h"
 
 /* A block's sums, and its step of each operand, each take at most about a quarter of the second-level cache.
  */
@@ -40,7 +41,7 @@
 typedef struct product_job {
     const tn_product *product;
     int64_t row_blocks, column_blocks;
-    bool rows_lead;
+    bool rows_lead, is_plain;
     int64_t depth;        /* of a step */
     int64_t sums_stride;  /* between rows */
     int64_t panel_stride; /* between the panels of a step */
@@ -144,6 +145,24 @@ static void sum_streaming(const product_job *job, const tn_product_block *block,
     }
 }
 
+/* The last step of some rows and one panel, which start at `row` and `column` of the block. With a plain
+ * finish they are then done with, and otherwise their sums wait to be delivered. */
+static void end_panel(const product_job *job, const tn_product_block *block, int64_t row, int64_t column,
+                      tn_panel_product *part, int worker)
+{
+    const tn_product *p = job->product;
+    part->fetched = &p->result;
+    part->first_fetched = result_index(p, block, row, column);
+    part->fetched_pitch = result_pitch(p);
+    part->finish = job->is_plain && part->columns % LANES == 0 ? &p->result.plain : NULL;
+    part->finished_column =
+        (p->items_are_side_by_side ? block->item * p->n : 0) + block->columns.first + column;
+    tn_multiply_panel(part);
+    if (job->is_plain && !part->finish)
+        deliver_part(job, block, (tn_span){row, part->rows}, (tn_span){column, part->columns}, part->c,
+                     worker);
+}
+
 /* Packed weights and many rows: one step of a panel serves all rows, while the next is fetched. */
 static void sum_and_deliver_by_panels(const product_job *job, const tn_product_block *block, float *sums,
                                       int worker)
@@ -179,11 +198,9 @@ static void sum_and_deliver_by_panels(const product_job *job, const tn_product_b
             }
             int64_t waiting = column % DELIVERED_COLUMNS;
             part.c = first == 0 ? sums + waiting : part.c;
-            part.fetched = &p->result;
-            part.first_fetched = result_index(p, block, 0, column);
-            part.fetched_pitch = result_pitch(p);
-            tn_multiply_panel(&part);
-            if (waiting + PANEL_WIDTH == DELIVERED_COLUMNS || column + PANEL_WIDTH >= block->columns.count)
+            end_panel(job, block, 0, column, &part, worker);
+            if (!job->is_plain &&
+                (waiting + PANEL_WIDTH == DELIVERED_COLUMNS || column + PANEL_WIDTH >= block->columns.count))
                 deliver_part(job, block, (tn_span){0, part.rows},
                              (tn_span){column - waiting, waiting + part.columns}, part.c - waiting, worker);
         }
@@ -199,8 +216,7 @@ static void sum_and_deliver_tall(const product_job *job, const tn_product_block 
     int64_t columns = block->columns.count, panel_count = tn_divide_up(columns, PANEL_WIDTH);
     tn_matrix panels = widened_panel(packed_panel(p, block, block->columns.first, 0), panel_count * p->k,
                                      worker_room(&job->rooms, worker, job->panels));
-    tn_panel_product part = {
-        .depth = p->k, .c_stride = job->sums_stride, .fetched = &p->result, .fetched_pitch = result_pitch(p)};
+    tn_panel_product part = {.depth = p->k, .c_stride = job->sums_stride};
     uintptr_t ahead_step = lookahead_over(NULL, TILE_ROWS * p->k * FLOAT_BYTES, panel_count, p->k).step;
     for (int64_t first = 0; first < block->rows.count; first += LOCATED_ROWS) {
         tn_product_block group = *block;
@@ -216,11 +232,10 @@ static void sum_and_deliver_tall(const product_job *job, const tn_product_block 
                 part.b = matrix_from(panels, column / PANEL_WIDTH * p->k, 0);
                 part.columns = tn_min(columns - column, PANEL_WIDTH);
                 part.c = sums + waiting * job->sums_stride + column;
-                part.first_fetched = result_index(p, &group, row, column);
-                tn_multiply_panel(&part);
+                end_panel(job, &group, row, column, &part, worker);
             }
-            waiting += part.rows;
-            if (waiting * columns >= LEAST_DELIVERY || row + TILE_ROWS >= group.rows.count) {
+            waiting += job->is_plain ? 0 : part.rows;
+            if (waiting * columns >= LEAST_DELIVERY || (waiting && row + TILE_ROWS >= group.rows.count)) {
                 deliver_rows(job, &group, (tn_span){row + part.rows - waiting, waiting}, sums, worker);
                 waiting = 0;
             }
@@ -397,6 +412,7 @@ bool tn_run_product(const tn_product *p, tn_team *team)
     int threads = threads_for(team, (double)p->items * (double)(p->m + WORK_PER_READ) * (double)p->n *
                                         (double)(p->k + WORK_PER_READ));
     product_job job = {.product = p, .depth = is_streamed(p) || is_tall(p) ? p->k : step_depth(p->k)};
+    job.is_plain = finishes_plainly(&p->result, result_pitch(p));
     job.rows_lead = rows_outweigh_b(p);
     (is_tall(p) ? choose_tall_blocks : choose_blocks)(&job, threads);
 

@@ -14,7 +14,7 @@
 #ifdef __SANITIZE_ADDRESS__
 #define UNROLLED_FOR for /* GCC cannot unroll a loop whose condition the sanitizers instrument */
 #else
-#define UNROLLED_FOR _Pragma("GCC unroll 16") for
+#define UNROLLED_FOR _Pragma("GCC unroll 24") for
 #endif
 
 #if defined(TN_ISA_AVX512)

@@ -155,7 +155,8 @@ def test_an_epilogue_in_registers_gives_the_bits_of_separate_kernels(
     attributes = f"<group = {groups}, pads = {[kernel // 2] * 4}>"
     for kind, ending in ENDINGS.items():
         # The pool keeps the ending apart from the transposition of the output.
-        text = f"r0 = Conv{attributes}(x, w) r = Sin(r0) n = Neg(x) c = Conv{attributes}(n, w, b) {ending}"
+        text = f"r0 = Conv{attributes}(x, w) r = Sin(r0) n = Neg(x)"
+        text += f" c = Conv{attributes}(n, w, b) {ending}"
         nodes = parser.parse_graph(
             f"g (x) => (z) {{ {text} z = MaxPool<kernel_shape = [1, 2]>(y) }}"
         ).node

@@ -190,7 +190,7 @@ UNARY(u8_to_bool, u8, u8, x != 0)
 FROM_VECTOR_MATH(f16_to_f32, widen_f16)
 FROM_VECTOR_MATH(bf16_to_f32, widen_bf16)
 FROM_VECTOR_MATH(f32_to_f16, narrow_f16)
-FROM_VECTOR_MATH(f32_to_bf16, narrow_bf16)
+FROM_VECTOR_MATH(f32_to_bf16, narrow_bf16);
 /* clang-format on */
 
 /* ---- Reductions ---- */
@@ -238,7 +238,7 @@ FROM_VECTOR_MATH(f32_to_bf16, narrow_bf16)
         [TN_BOOL] = REDUCTION_ROW(kind, max_u8, min_u8, min_u8, max_u8)     \
     }
 
-    /* clang-format off */
+/* clang-format off */
 FLOAT32_REDUCTION(add_f32, sum, SUM)
 FLOAT32_REDUCTION(min_f32, min, FLOAT_MIN)
 FLOAT32_REDUCTION(max_f32, max, FLOAT_MAX)
@@ -254,7 +254,7 @@ REDUCTION(max_u64, u64, u64, INTEGER_MAX)
 REDUCTION(min_i64, i64, i64, INTEGER_MIN)
 REDUCTION(max_i64, i64, i64, INTEGER_MAX)
 REDUCTION(min_u8, u8, u64, INTEGER_MIN)
-REDUCTION(max_u8, u8, u64, INTEGER_MAX)
+REDUCTION(max_u8, u8, u64, INTEGER_MAX);
 /* clang-format on */
 
 /* ---- Moving elements ---- */
@@ -303,10 +303,12 @@ REDUCTION(max_u8, u8, u64, INTEGER_MAX)
         [1] = kind##_u8, [2] = kind##_u16, [4] = kind##_u32, [8] = kind##_u64 \
     }
 
-                                            MOVES(u8) MOVES(u16) MOVES(u32) MOVES(u64)
+MOVES(u8);
+MOVES(u16);
+MOVES(u32);
+MOVES(u64);
 
-                                                static void offsets(int64_t *restrict out, int64_t first,
-                                                                    const tn_patch *given)
+static void offsets(int64_t *restrict out, int64_t first, const tn_patch *given)
 {
     tn_patch patch = *given;
     FOR_EACH_ELEMENT(patch, patch.stride, out[in_block] = first + in_memory)

@@ -17,6 +17,7 @@
 
 #define OPTION_PREFIX TN_CHECKPOINT "option/"
 #define NOTE_PREFIX TN_CHECKPOINT "note/"
+#define TABLES_KEY TN_CHECKPOINT "tables"
 #define NOTE_OPTION "note:"
 
 /* A variable's part of a vector is the initializer TN_CHECKPOINT "ROLE/NAME". */
@@ -97,6 +98,11 @@ static bool is_checkpoint(const tenon_model *model)
     for (int i = 0; i < model->graph.initializer_count; i++)
         found |= tn_is_checkpoint_name(model->graph.initializers[i].name);
     return found;
+}
+
+const char *tn_saved_tables(const tenon_trainer *trainer)
+{
+    return find_metadata(trainer->model, TABLES_KEY);
 }
 
 const tenon_option *tn_saved_options(tenon_trainer *trainer)
@@ -315,6 +321,7 @@ static void list_contents(void *argument)
     if (job->has_state) {
         add_notes(job);
         add_options(job);
+        TN_PUSH(&job->arena, &job->metadata, (tenon_option){TABLES_KEY, tn_text_string(&trainer->tables)});
         /* Last, so that a file that is cut short between two entries lacks one that it must have. */
         add_progress(job);
     }

@@ -189,7 +189,23 @@ static bool is_table_of_sinusoids(const tn_onnx_tensor *tensor)
     return has_fractions;
 }
 
-static const char *judge(const tn_onnx_tensor *tensor, const tn_map *angles, const tn_map *layer_operands)
+/* Training can give a weight any values, so a checkpoint lists the tensors that this has found before. */
+static const char *judge_values(tenon_trainer *trainer, const tn_onnx_tensor *tensor)
+{
+    const char *reason = is_table_of_sinusoids(tensor) ? "it holds the sines and cosines of positions"
+                         : is_mask(tensor)             ? "it is a mask"
+                                                       : NULL;
+    if (!reason)
+        return NULL;
+    const char *saved = tn_saved_tables(trainer), *item = tn_format(&trainer->arena, "\"%s\"", tensor->name);
+    if (saved && !strstr(saved, item))
+        return NULL;
+    tn_print(&trainer->tables, "%s", item);
+    return reason;
+}
+
+static const char *judge(tenon_trainer *trainer, const tn_onnx_tensor *tensor, const tn_map *angles,
+                         const tn_map *layer_operands)
 {
     const char *name = tensor->name;
     for (int i = 0; i < TN_COUNT_OF(buffer_names); i++) {
@@ -199,13 +215,14 @@ static const char *judge(const tn_onnx_tensor *tensor, const tn_map *angles, con
     bool is_of_a_layer = has(layer_operands, name) || ends_with(name, "weight") || ends_with(name, "bias");
     if (tensor->rank == 0 || (tn_element_count(tensor->rank, tensor->shape) == 1 && !is_of_a_layer))
         return "it is a scalar";
-    if (is_table_of_sinusoids(tensor))
-        return "it holds the sines and cosines of positions";
-    return has(angles, name) ? is_frequency : is_mask(tensor) ? "it is a mask" : NULL;
+    const char *by_values = judge_values(trainer, tensor);
+    return by_values ? by_values : has(angles, name) ? is_frequency : NULL;
 }
 
-tn_map tn_find_constants(tn_arena *arena, const tn_onnx_graph *graph)
+tn_map tn_find_constants(tenon_trainer *trainer)
 {
+    tn_arena *arena = trainer->tables.arena = &trainer->arena;
+    const tn_onnx_graph *graph = &trainer->model->graph;
     tn_map initializers = {0}, reasons = {0};
     for (int i = 0; i < graph->initializer_count; i++)
         tn_map_put_name(arena, &initializers, graph->initializers[i].name, &graph->initializers[i]);
@@ -215,7 +232,7 @@ tn_map tn_find_constants(tn_arena *arena, const tn_onnx_graph *graph)
     for (int i = 0; i < graph->initializer_count; i++) {
         const tn_onnx_tensor *tensor = &graph->initializers[i];
         const char *reason = tn_is_float(tensor->dtype) && !tn_is_checkpoint_name(tensor->name)
-                                 ? judge(tensor, &angles, &layer_operands)
+                                 ? judge(trainer, tensor, &angles, &layer_operands)
                                  : NULL;
         if (reason && !has(&reasons, tensor->name))
             tn_map_put_name(arena, &reasons, tensor->name, reason);

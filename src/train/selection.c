@@ -112,7 +112,7 @@ void tn_choose_variables(tenon_trainer *trainer)
     tn_arena *arena = &trainer->arena;
     const tn_onnx_graph *graph = &trainer->model->graph;
     tn_map sources = tn_find_sources(arena, graph, trainer->loss_output);
-    tn_map constants = tn_find_constants(arena, graph), frozen = {0};
+    tn_map constants = tn_find_constants(trainer), frozen = {0};
     for (int i = 0; i < graph->initializer_count; i++) {
         const tenon_value_info *weight = tenon_model_value(trainer->model, TENON_WEIGHT, (size_t)i);
         if (tn_is_checkpoint_name(weight->name))

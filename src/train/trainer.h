@@ -8,6 +8,7 @@
 #ifndef TN_TRAIN_TRAINER_H
 #define TN_TRAIN_TRAINER_H
 
+#include "base/text.h"
 #include "onnx/lowering.h"
 #include "runtime/program.h"
 #include "tenon/train.h"
@@ -76,6 +77,7 @@ struct tenon_trainer {
     int weight_count; /* the first of the variables */
     TN_LIST(tn_variable) variables;
     tn_map variables_by_name;
+    tn_text tables; /* the names, each in quotes, of what is constant by the look of its values */
 
     /* Weights that decay come first. */
     tn_dtype dtype;
@@ -114,7 +116,7 @@ void tn_choose_variables(tenon_trainer *trainer);
 /* ---- constants.c ---- */
 
 /* From the names of the initializers that look like constants, to the reasons. */
-tn_map tn_find_constants(tn_arena *arena, const tn_onnx_graph *graph);
+tn_map tn_find_constants(tenon_trainer *trainer);
 
 /* The names that one depends on, by more than their shapes. */
 tn_map tn_find_sources(tn_arena *arena, const tn_onnx_graph *graph, const char *name);
@@ -176,6 +178,9 @@ tenon_status tn_rehearse_update(tenon_trainer *trainer, tenon_error *error);
 tenon_status tn_add_batch_gradients(tenon_trainer *trainer, tenon_error *error);
 
 /* ---- checkpoint.c ---- */
+
+/* The `tables` of the trainer that saved the model, or NULL. */
+const char *tn_saved_tables(const tenon_trainer *trainer);
 
 /* The options that a checkpoint holds, ending with a NULL key: none for any other model. */
 const tenon_option *tn_saved_options(tenon_trainer *trainer);

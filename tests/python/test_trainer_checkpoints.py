@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose
 from onnx import numpy_helper
 
 import tenon
+from small_models import build, value
 from trainer_checks import (
     COUNT,
     COUNTING_FEED,
@@ -110,6 +111,19 @@ def test_only_the_options_that_are_given_replace_the_saved_ones(path):
     assert_same_bits(weights_of(resumed), weights_of(fresh))
     with pytest.raises(tenon.InvalidArgumentError, match="another optimizer"):
         tenon.Trainer(path, optimizer=tenon.SGD(), device="cpu")
+
+
+def test_a_weight_that_comes_to_look_like_a_mask_is_still_trained(path):
+    nodes = [onnx.helper.make_node("Sum", ["x", "mask", "drifting"], ["loss"])]
+    weights = {"mask": np.float32([0, -1e9]), "drifting": np.float32([1, 2])}
+    model = build(nodes, [value("x", np.float32, [2])], ["loss"], weights)
+    trainer = tenon.Trainer(model.SerializeToString(), device="cpu", optimizer=tenon.SGD(lr=1e5))
+    for step in (1, 2, 3):
+        trainer.step({"x": [0, 0]})
+        assert_allclose(trainer.read_weight("drifting"), weights["drifting"] - step * 5e4)
+        assert_allclose(trainer.read_weight("mask"), weights["mask"])
+        trainer.save(path)
+        trainer = tenon.Trainer(path, device="cpu")
 
 
 def test_notes_last_through_checkpoints_but_not_exports(path):

@@ -39,6 +39,9 @@ bool fault_strikes(fault_kind kind, const char *operation);
 /* How many blocks, threads, descriptors, mappings and GPU objects are held. */
 extern _Atomic int64_t fault_held[FAULT_KIND_COUNT];
 
+/* Only operations on a GPU count, and can fail. */
+extern bool fault_spares_host;
+
 /* Makes every file system one without O_TMPFILE. */
 extern bool fault_lacks_unnamed_files;
 

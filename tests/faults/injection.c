@@ -15,7 +15,7 @@
 #include "faults.h"
 
 _Atomic int64_t fault_held[FAULT_KIND_COUNT];
-bool fault_lacks_unnamed_files;
+bool fault_lacks_unnamed_files, fault_spares_host;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static fault *current;
@@ -44,7 +44,7 @@ bool fault_leave(void)
 
 bool fault_strikes(fault_kind kind, const char *operation)
 {
-    if (!is_in_call)
+    if (!is_in_call || (fault_spares_host && kind != DEVICE_MEMORY))
         return false;
     pthread_mutex_lock(&mutex);
     int64_t position = operation_count++;

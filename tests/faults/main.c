@@ -1,10 +1,10 @@
-/*     faults [--quick] DEVICE FILE...
- *
- * An operation fails alone, and then with all later ones of its call; with --quick, in only one of the two
- * ways.
+/*     faults [--quick] [--spare-host] DEVICE FILE...
  *
  * Fails every operation of every scenario on each model, or on each .npy, .npz or .pb file. Prints the
- * scenarios that each file suits to their end, and then the count of faults by kind. */
+ * scenarios that each file suits to their end, and then the count of faults by kind.
+ *
+ * An operation fails alone, and then with all later ones of its call; with --quick, in only one of the two
+ * ways. With --spare-host, only the GPU's operations fail. */
 #include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
@@ -62,17 +62,19 @@ int main(int count, char **words)
     /* Saving waits for the disk, so memory is the better place. */
     char start[PATH_MAX], folder[64];
     snprintf(folder, sizeof folder, "%s/tenon-faults-XXXXXX", access("/dev/shm", W_OK) ? "/tmp" : "/dev/shm");
-    is_quick = count > 1 && strcmp(words[1], "--quick") == 0;
-    if (count < 3 + is_quick) {
-        fprintf(stderr, "usage: %s [--quick] DEVICE FILE...\n", words[0]);
+    int next = 1;
+    next += is_quick = next < count && strcmp(words[next], "--quick") == 0;
+    next += fault_spares_host = next < count && strcmp(words[next], "--spare-host") == 0;
+    if (count < next + 2) {
+        fprintf(stderr, "usage: %s [--quick] [--spare-host] DEVICE FILE...\n", words[0]);
         return 2;
     }
     if (!getcwd(start, sizeof start) || !mkdtemp(folder) || chdir(folder) != 0) {
         perror(folder);
         return 2;
     }
-    subject_device = words[1 + is_quick];
-    for (int i = 2 + is_quick; i < count; i++)
+    subject_device = words[next];
+    for (int i = next + 1; i < count; i++)
         try_file(start, words[i]);
     printf("faults: %" PRId64 " host memory, %" PRId64 " threads, %" PRId64 " files, %" PRId64
            " device memory\n",

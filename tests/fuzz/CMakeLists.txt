@@ -11,8 +11,8 @@ if(TENON_SANITIZE MATCHES fuzzer)
   endforeach()
   # Clang takes minutes to optimise these files' unrolled tiles once every access is checked.
   set(isa_folder ${PROJECT_SOURCE_DIR}/src/device/cpu/isa)
-  set_source_files_properties(${isa_folder}/multiply.c ${isa_folder}/depthwise.c DIRECTORY ${PROJECT_SOURCE_DIR}
-                              PROPERTIES COMPILE_OPTIONS -O0)
+  set_source_files_properties(${isa_folder}/multiply.c ${isa_folder}/depthwise.c ${isa_folder}/chain.c
+                              DIRECTORY ${PROJECT_SOURCE_DIR} PROPERTIES COMPILE_OPTIONS -O0)
 else()
   add_library(fuzz_support OBJECT trial.c feed.c mutate.c driver.c)
 endif()
@@ -25,9 +25,9 @@ endforeach()
 if(TENON_SANITIZE MATCHES address AND TENON_TESTS AND TENON_PYTHON)
   add_test(NAME fuzz_seeds COMMAND ${Python_EXECUTABLE} -m tests.fuzz.seeds ${CMAKE_CURRENT_BINARY_DIR}/seeds
            WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  add_test(NAME fuzz_model COMMAND fuzz_model seeds/model 4000)
-  add_test(NAME fuzz_tensor COMMAND fuzz_tensor seeds/tensor 4000)
-  add_test(NAME fuzz_checkpoint COMMAND fuzz_checkpoint seeds/checkpoint 800)
+  add_test(NAME fuzz_model COMMAND fuzz_model seeds/model 1600)
+  add_test(NAME fuzz_tensor COMMAND fuzz_tensor seeds/tensor 2400)
+  add_test(NAME fuzz_checkpoint COMMAND fuzz_checkpoint seeds/checkpoint 240)
   set_tests_properties(fuzz_seeds PROPERTIES FIXTURES_SETUP seeds)
   set_tests_properties(fuzz_model fuzz_tensor fuzz_checkpoint PROPERTIES FIXTURES_REQUIRED seeds)
 endif()

@@ -19,7 +19,8 @@ def fail_each_operation(device, path):
     program = Path(COMMAND).parent / "tests/faults/faults"
     if not program.exists():
         pytest.skip("needs the command of a build with TENON_TESTS")
-    command = [program, "--quick", device, path]
+    # A fault in reading the kernel cache costs a compilation, so a GPU's host is spared.
+    command = [program, "--quick", *["--spare-host"] * device.startswith("cuda"), device, path]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     scenarios, counts = (line.split(":")[-1] for line in result.stdout.splitlines())
@@ -70,9 +71,8 @@ def test_a_model_survives_each_fault(device, tmp_path, model, scenarios):
     onnx.save(model, path, save_as_external_data=True, size_threshold=64, location="weights")
     played, faults = fail_each_operation(device, path)
     assert played == scenarios
-    assert faults["host memory"] > 0
-    assert faults["files"] > 0
-    assert (faults["device memory"] > 0) == device.startswith("cuda")
+    for kind in ["device memory"] if device.startswith("cuda") else ["host memory", "files"]:
+        assert faults[kind] > 0
 
 
 def test_an_archive_of_arrays_survives_each_fault(tmp_path):

@@ -13,6 +13,8 @@ WEIGHTS = {
     "one": np.float32(1),
     "row": np.zeros((1, 3), np.float32),
     "turn": np.roll(np.eye(3, dtype=np.float32), 1, 0),
+    "filter": np.roll(np.eye(3, dtype=np.float32), 1, 0).reshape(3, 3, 1, 1),
+    "image": [1, 3, -1, 1],
     "table": np.zeros((2, 3, 600), np.float32),
     "flat": [-1],
     "thirds": [3, -1],
@@ -106,6 +108,15 @@ def sequence(count):
     return [*nodes(count), node("SequenceAt", ["end", "once"], "y")]
 
 
+def convolutions(count):
+    """Each row of x is a pixel. A long run of functions lies between the first two."""
+    start = [node("Transpose", ["x"], "channels"), node("Reshape", ["channels", "image"], "pixels")]
+    end = [node("Reshape", ["end", "thirds"], "flat_again"), node("Transpose", ["flat_again"], "y")]
+    convolve, functions = link("Conv", "filter"), [link("Add", "one"), link("Neg")] * (count // 4)
+    links = [convolve, *functions, *[convolve] * (count // 2 - 1)]
+    return [*start, *repeat(*links, first="pixels", then=end)(count)]
+
+
 def loops(count):
     body = subgraph([node("Neg", ["carried"], "next")], ["i", "on", "carried"], ["on", "next"])
     return [node("Loop", ["once", "", old], new, body=body) for old, new in steps(count // 2)]
@@ -153,6 +164,7 @@ KINDS = {
     "views": Kind(repeat(TRANSPOSE, link("Reshape", "flat"), link("Reshape", "thirds"), TRANSPOSE)),
     "shuffles": Kind(repeat(TRANSPOSE, link("Reshape", "tall")), moved_by_shuffles),
     "matmuls": Kind(repeat(link("MatMul", "turn"))),
+    "convolutions": Kind(convolutions),
     "gathers": Kind(repeat(link("Gather", "order"))),
     "scatters": Kind(
         repeat(link("ScatterND", "first_row", "row")),

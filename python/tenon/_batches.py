@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tenon._errors import InvalidArgumentError
-from tenon._tensors import _is_torch
+from tenon._tensors import is_torch
 
 Feed = Mapping[str, Any]
 Data = Feed | Iterable[Feed]
@@ -96,7 +96,7 @@ def _take(value: Any, rows: npt.NDArray[np.intp]) -> Any:
         return [value[row] for row in rows]
     if not _has_rows(value):
         return value
-    return value[rows.tolist() if _is_torch(value) else rows]
+    return value[rows.tolist() if is_torch(value) else rows]
 
 
 class Feeds:

@@ -14,9 +14,9 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from tenon import _core, _forks
+from tenon import _arguments, _core, _forks
 from tenon._errors import UnsupportedError
-from tenon._session import InferenceSession, _path_bytes
+from tenon._session import InferenceSession
 
 PLAIN_INPUTS = ["input_ids", "attention_mask", "position_ids", "use_cache_branch"]
 CACHE_PREFIX = re.compile(r"past(_key_values)?(?=[._])")
@@ -64,7 +64,7 @@ class Decoder:
     """Any number of threads may use it, and they take turns."""
 
     def __init__(self, path: Path, **options: Any) -> None:
-        model = _core.load_model(_path_bytes(path))
+        model = _core.load_model(_arguments.path_bytes(path))
         inputs = _core.model_values(model, _core.INPUT)
         dtypes = {name: dtype for name, dtype, _ in inputs}
         shapes = {name: shape for name, _, shape in inputs}

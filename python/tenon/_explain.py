@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from tenon import _core, _tensors
+from tenon import _arguments, _core, _tensors
+from tenon._arguments import ModelSource
 from tenon._compatibility import SessionOptions
 from tenon._errors import InvalidArgumentError
-from tenon._session import ModelSource, _compile_options, _input_types, _load, _name_bytes, _text
 
 Placement = Literal["unused", "folded", "fused", "control", "host", "refused", "undecided"]
 
@@ -141,16 +141,16 @@ def explain(
     """
     if not isinstance(dims, (Mapping, type(None))):
         raise InvalidArgumentError(f"dims must map the names of axes to sizes, not {dims!r}")
-    model = _load(path_or_bytes, SessionOptions(), may_lack_weights=True)
-    options = _compile_options(strict, precision, state or {}, "")
+    model = _arguments.load_model(path_or_bytes, SessionOptions(), may_lack_weights=True)
+    options = _arguments.compile_options(strict, precision, state or {}, "")
     for name, size in (dims or {}).items():
-        options += ((b"dim:" + _name_bytes(name), str(size).encode()),)
-    types = _input_types(model)
+        options += ((b"dim:" + _arguments.name_bytes(name), str(size).encode()),)
+    types = _arguments.input_types(model)
     feed, _ = _tensors.convert_feed(inputs or {}, types)
     for name, example in (inputs or {}).items():
         if example is None and types[name].startswith("optional("):
             feed[name] = _core.absent()
-    return Report(_core.explain(model, _text(device, "device"), options, feed))
+    return Report(_core.explain(model, _arguments.plain_text(device, "device"), options, feed))
 
 
 def operators() -> list[Operator]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tenon import _core, _tensors
-from tenon._session import _name_bytes
+from tenon._arguments import name_bytes
 
 
 class Tape:
@@ -31,7 +31,7 @@ class Tape:
     ) -> None:
         converted, placement = _tensors.convert_feed(feed, {})
         self._placement = placement._replace(as_torch=as_torch or placement.as_torch)
-        names = tuple(map(_name_bytes, of)), tuple(map(_name_bytes, by))
+        names = tuple(map(name_bytes, of)), tuple(map(name_bytes, by))
         outputs, self._tape = _core.forward(
             program, tuple(output_names), converted, self._placement, *names, seed
         )
@@ -48,6 +48,4 @@ class Tape:
         )
 
     def _wrap(self, results: list[Any]) -> list[Any]:
-        if not self._placement.as_torch:
-            return results
-        return [None if each is None else _tensors.to_torch([each])[0] for each in results]
+        return _tensors.to_torch(results) if self._placement.as_torch else results

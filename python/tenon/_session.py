@@ -1,88 +1,13 @@
 """InferenceSession: a model, compiled for a device."""
 
-import operator
-import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tenon import _compatibility, _core, _forks, _tensors
+from tenon import _arguments, _compatibility, _core, _forks, _tensors
+from tenon._arguments import ModelSource
 from tenon._compatibility import ModelMetadata, NodeArg, Provider, RunOptions, SessionOptions
 from tenon._errors import Error, InvalidArgumentError
-
-ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview
-
-
-def _text(value: object, what: str) -> str:
-    if not isinstance(value, str) or not value.isprintable():
-        raise InvalidArgumentError(f"{what} must be a plain string, not {value!r}")
-    return value
-
-
-def _path_bytes(path: str | os.PathLike[str]) -> bytes:
-    try:
-        encoded = os.fsencode(path)
-    except (TypeError, UnicodeError) as error:
-        raise InvalidArgumentError(f"{path!r} is not a path") from error
-    if b"\0" in encoded:
-        raise InvalidArgumentError(
-            "a path cannot hold a zero byte; give a model's content as bytes"
-        )
-    return encoded
-
-
-def _load(
-    source: object, options: SessionOptions, may_lack_weights: bool = False
-) -> "_core._Model":
-    if isinstance(source, (str, os.PathLike)):
-        return _core.load_model(_path_bytes(source), may_lack_weights)
-    if isinstance(source, (bytes, bytearray, memoryview)):
-        folder = options._entries.get(_compatibility.EXTERNAL_DATA_FOLDER_KEY, "")
-        content = source if memoryview(source).c_contiguous else bytes(source)
-        return _core.load_model_bytes(content, _path_bytes(folder))
-    remedy = "; pass model.SerializeToString()" if hasattr(source, "SerializeToString") else ""
-    raise InvalidArgumentError(f"a model is a path or bytes, not {type(source).__name__}{remedy}")
-
-
-def _input_types(model: "_core._Model") -> dict[str, str]:
-    roles = _core.INPUT, _core.OPTIONAL_INPUT
-    return {name: own for role in roles for name, own, _ in _core.model_values(model, role)}
-
-
-def _thread_option(threads: Any) -> str | None:
-    try:
-        return None if threads is None else str(operator.index(threads))
-    except TypeError:
-        raise InvalidArgumentError(f"threads must be a whole number, not {threads!r}") from None
-
-
-def _name_bytes(name: object) -> bytes:
-    if not isinstance(name, str) or "\0" in name:
-        raise InvalidArgumentError(f"{name!r} is not a name")
-    try:
-        return name.encode(errors="surrogateescape")
-    except UnicodeError:
-        raise InvalidArgumentError(f"the model has no input or output {name!r}") from None
-
-
-def _compile_options(
-    strict: bool,
-    precision: str,
-    state: Mapping[str, str],
-    disable: str | Iterable[str],
-    tune: bool = False,
-) -> tuple[tuple[bytes, bytes], ...]:
-    if not isinstance(state, Mapping):
-        raise InvalidArgumentError(f"state must map input names to output names, not {state!r}")
-    if isinstance(disable, Iterable) and not isinstance(disable, str):
-        disable = ",".join(map(str, disable))
-    return (
-        (b"strict", b"true" if strict else b"false"),
-        (b"tune", b"true" if tune else b"false"),
-        (b"precision", _text(precision, "precision").encode()),
-        (b"disable", _text(disable, "disable").encode()),
-        *((b"state:" + _name_bytes(name), _name_bytes(state[name])) for name in state),
-    )
 
 
 def _name_positional(positional: tuple[Any, ...], **named: Any) -> dict[str, Any]:
@@ -161,31 +86,28 @@ class InferenceSession:
             )
         _compatibility.warn_of_missing_files(options)
         threads = given["threads"]
-        count = _thread_option(options.intra_op_num_threads or None if threads is None else threads)
-        state = {} if state is None else state
-        compile_options = _compile_options(
-            bool(given["strict"]), precision, state, disable or "", bool(tune)
+        count = _arguments.thread_option(
+            options.intra_op_num_threads or None if threads is None else threads
         )
-        if memory_limit is not None:
-            compile_options += (
-                (b"memory_limit", _text(str(memory_limit), "memory_limit").encode()),
-            )
-
+        state = {} if state is None else state
+        compile_options = _arguments.compile_options(
+            bool(given["strict"]), precision, state, disable or "", bool(tune), memory_limit
+        )
         self._options = options
-        self._model = _load(path_or_bytes, options)
+        self._model = _arguments.load_model(path_or_bytes, options)
         if given["device"] == "auto" and given["providers"]:
             opened = _compatibility.open_first_provider(
                 given["providers"], given["provider_options"], count
             )
         else:
-            opened = _core.open_device(_text(given["device"], "device"), count)
+            opened = _core.open_device(_arguments.plain_text(given["device"], "device"), count)
         self._device = _core.device_name(opened)
         self._program = _core.compile(self._model, opened, compile_options)
         self._kept_outputs = frozenset(state.values())
         # The state is in a context; the extension makes a second one only for runs that overlap.
         self._turn = threading.Lock() if state else None
         self._output_names = tuple(output.name for output in self.get_outputs())
-        self._input_dtypes = _input_types(self._model)
+        self._input_dtypes = _arguments.input_types(self._model)
         if state:
             _forks.repair_in_children(self)
 
@@ -248,7 +170,7 @@ class InferenceSession:
         It sees no state, so `feed` is as for a first run.
         """
         converted, _ = _tensors.convert_feed(feed, self._input_dtypes)
-        text = _core.inspect(self._program, _text(stage, "stage"), converted)
+        text = _core.inspect(self._program, _arguments.plain_text(stage, "stage"), converted)
         if text is None:
             raise Error("an input could not be converted; pass it as a plain NumPy array")
         return text

@@ -33,7 +33,7 @@ class Placement(NamedTuple):
     before_free: Callable[[], object] | None = None
 
 
-def _is_torch(value: object) -> bool:
+def is_torch(value: object) -> bool:
     # A caller who holds a torch tensor has imported torch already.
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
@@ -44,13 +44,13 @@ def _speaks_dlpack(value: object) -> bool:
 
 
 def _is_on_gpu(value: Any) -> bool:
-    if _is_torch(value):
+    if is_torch(value):
         return bool(value.is_cuda)
     return _speaks_dlpack(value) and value.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES
 
 
 def _place(values: list[Any]) -> Placement:
-    torch_tensors = [value for value in values if _is_torch(value)]
+    torch_tensors = [value for value in values if is_torch(value)]
     for tensor in torch_tensors:
         if tensor.is_cuda:
             stream = sys.modules["torch"].cuda.current_stream(tensor.device)
@@ -126,7 +126,7 @@ def _convert(name: str, value: object, declared: str | None, stream: int) -> obj
     if (held := _inside(declared, "map")) and isinstance(value, Mapping):
         pairs = zip((list(value), list(value.values())), held.split(","), strict=True)
         return _core.container(tuple(_convert(name, *pair, stream) for pair in pairs), True)
-    if _is_torch(value):
+    if is_torch(value):
         return _from_torch(value)
     if _speaks_dlpack(value):
         return _from_dlpack(value, stream)

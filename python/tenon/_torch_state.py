@@ -58,9 +58,8 @@ class Snapshot:
     """A module's attributes before a trace, and which of them the trace reads."""
 
     def __init__(self, root: torch.nn.Module) -> None:
-        self._tables: list[
-            tuple[dict[Any, Any], dict[Any, Any], str]
-        ] = []  # with a copy and a path
+        # Each with a copy and a path.
+        self._tables: list[tuple[dict[Any, Any], dict[Any, Any], str]] = []
         self._attribute_tables: set[int] = set()
         self._first_reads: dict[tuple[int, str], object] = {}
         self.hooks: list[tuple[str, Any]] = []

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from tenon import _compatibility, _core, _fit, _forks, _tensors
+from tenon import _arguments, _compatibility, _core, _fit, _forks, _tensors
+from tenon._arguments import ModelSource
 from tenon._batches import Data, Feed, Feeds, Rows, positive
 from tenon._errors import Error, InvalidArgumentError
 from tenon._optimizers import SGD, AdamW
-from tenon._session import ModelSource, _load, _path_bytes, _text, _thread_option
 from tenon._trainer_facts import Event, Progress, Weight
 from tenon._trainer_group import Group
 
@@ -155,8 +155,6 @@ class Trainer:
             raise InvalidArgumentError(
                 f"the optimizer must be tenon.AdamW(...) or tenon.SGD(...), not {optimizer!r}"
             )
-        if isinstance(disable, Iterable) and not isinstance(disable, str):
-            disable = ",".join(map(str, disable))
         self._group = None if process_group is None else Group(process_group)
         given = {
             "loss": loss,
@@ -174,15 +172,17 @@ class Trainer:
             "seed": seed,
             "strict": bool(strict),
             "tune": bool(tune),
-            "disable": disable,
+            "disable": _arguments.pass_list(disable),
             "memory_limit": memory_limit,
             "replica": self._group and self._group.rank,
             **(optimizer._options() if optimizer else {}),
         }
         options = *_options(given), *_pattern_options(train=train, freeze=freeze, no_decay=no_decay)
 
-        self._model = _load(path_or_bytes, _compatibility.SessionOptions())
-        self._device = _core.open_device(_text(device, "device"), _thread_option(threads))
+        self._model = _arguments.load_model(path_or_bytes, _compatibility.SessionOptions())
+        self._device = _core.open_device(
+            _arguments.plain_text(device, "device"), _arguments.thread_option(threads)
+        )
         self._trainer = _core.trainer_create(self._model, self._device, options)
         # Re-entrant, so that a signal handler may save a checkpoint.
         self._turn: threading.RLock | _LostTurn = threading.RLock()
@@ -341,7 +341,7 @@ class Trainer:
             results, _ = _core.trainer_gradients(self._trainer, converted, placement, self._trained)
             self._pass_on_warning()
         if placement.as_torch:
-            results = [None if each is None else _tensors.to_torch([each])[0] for each in results]
+            results = _tensors.to_torch(results)
         return dict(zip(self._trained, results, strict=True))
 
     def evaluate(self, feed: Feed) -> float:
@@ -373,7 +373,9 @@ class Trainer:
         """
         converted, placement = self._convert(feed)
         with self._turn:
-            return _core.trainer_inspect(self._trainer, converted, placement, _text(stage, "stage"))
+            return _core.trainer_inspect(
+                self._trainer, converted, placement, _arguments.plain_text(stage, "stage")
+            )
 
     def profile(self, feed: Feed) -> list[Event]:
         """Times each kernel of a batch's forward and backward passes."""
@@ -412,7 +414,7 @@ class Trainer:
     def _write(self, path: Path, given: Mapping[str, object], with_state: bool) -> None:
         options = tuple(_options(given))
         with self._turn:
-            _core.trainer_write(self._trainer, _path_bytes(path), options, with_state)
+            _core.trainer_write(self._trainer, _arguments.path_bytes(path), options, with_state)
 
     # ---- Facts ----
 

@@ -89,13 +89,19 @@ static void free_owner(PyObject *object)
     Py_DECREF(owner_type);
 }
 
+Py_ssize_t ext_element_count(const tenon_tensor *tensor)
+{
+    Py_ssize_t count = 1;
+    for (int axis = 0; axis < tensor->rank; axis++)
+        count *= tensor->shape[axis];
+    return count;
+}
+
 static int get_buffer(PyObject *object, Py_buffer *buffer, int flags)
 {
     static max_align_t no_elements;
     const tenon_tensor *tensor = ext_owned_tensor(object);
-    Py_ssize_t bytes = (Py_ssize_t)tenon_dtype_size(tensor->dtype);
-    for (int axis = 0; axis < tensor->rank; axis++)
-        bytes *= tensor->shape[axis];
+    Py_ssize_t bytes = ext_element_count(tensor) * (Py_ssize_t)tenon_dtype_size(tensor->dtype);
     return PyBuffer_FillInfo(buffer, object, bytes ? tensor->data : &no_elements, bytes, false, flags);
 }
 

@@ -67,6 +67,14 @@ ext_outcome ext_prepare_call(ext_call *job, PyObject *feed, PyObject *names, ten
     return borrow_inputs(job, feed);
 }
 
+bool ext_prepare_converted_call(ext_call *job, PyObject *feed, PyObject *names, tenon_memory memory)
+{
+    ext_outcome outcome = ext_prepare_call(job, feed, names, memory);
+    if (outcome == EXT_NEEDS_CONVERSION)
+        ext_raise(TENON_INVALID_ARGUMENT, "an input could not be converted; pass it as a plain NumPy array");
+    return outcome == EXT_LENT;
+}
+
 bool ext_read_placement(PyObject *tuple, ext_placement *place)
 {
     *place = (ext_placement){.before_free = Py_None};

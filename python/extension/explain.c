@@ -37,10 +37,8 @@ static PyObject *explain(PyObject *Py_UNUSED(module), PyObject *arguments)
     if (!options)
         return NULL;
     ext_call job = {0};
-    ext_outcome outcome = ext_prepare_call(&job, feed, NULL, TENON_MEMORY_HOST);
-    if (outcome == EXT_NEEDS_CONVERSION)
-        ext_raise(TENON_INVALID_ARGUMENT, "an input could not be converted; pass it as a plain NumPy array");
-    PyObject *report = outcome == EXT_LENT ? explain_call(model, device, options, &job) : NULL;
+    bool is_lent = ext_prepare_converted_call(&job, feed, NULL, TENON_MEMORY_HOST);
+    PyObject *report = is_lent ? explain_call(model, device, options, &job) : NULL;
     ext_free_call(&job);
     PyMem_Free(options);
     return report;

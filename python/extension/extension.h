@@ -83,6 +83,14 @@ void ext_give_back_worker(ext_session *session, ext_worker *worker);
 /* From a tuple of pairs of bytes, which keeps the strings alive. Free the result with PyMem_Free(). */
 tenon_option *ext_read_options(PyObject *pairs);
 
+/* Reads the arguments of a call that compiles: a model, a device and such a tuple. Gives the options; or
+ * NULL, having raised. */
+tenon_option *ext_read_compile_arguments(PyObject *arguments, tenon_model **out_model,
+                                         tenon_device **out_device);
+
+/* Takes over the text of a compiler's stage, in which bytes that are not UTF-8 become escapes. */
+PyObject *ext_stage_text(char *text);
+
 /* Passes on a call's warning and its error. Returns false if that raised. */
 bool ext_report(const ext_worker *worker, tenon_status status, const tenon_error *error);
 
@@ -131,6 +139,7 @@ PyObject *ext_wrap_as_array(tenon_tensor *tensor);
 PyObject *ext_array_over(const tenon_tensor *tensor, PyObject *memory);
 
 PyObject *ext_shape_tuple(const tenon_tensor *tensor);
+Py_ssize_t ext_element_count(const tenon_tensor *tensor);
 
 /* The tensor inside the object that ext_own_tensor() gave. */
 const tenon_tensor *ext_owned_tensor(PyObject *owner);
@@ -149,7 +158,7 @@ PyObject *ext_strings(PyObject *module, PyObject *arguments);
 PyObject *ext_container(PyObject *module, PyObject *arguments);
 PyObject *ext_absent(PyObject *module, PyObject *arguments);
 
-/* Describes the value of a loan, whether that is an array, a DLPack capsule, or what those two made. */
+/* Describes the value of a loan, whether that is an array, a DLPack capsule, or what one of those made. */
 ext_outcome ext_lend(ext_loan *loan, tenon_tensor *tensor);
 
 /* A copy of a host tensor of any type: an array, a list for a sequence, or a dict for a map. */
@@ -178,6 +187,9 @@ bool ext_read_placement(PyObject *tuple, ext_placement *place);
 /* `names` is a tuple, or NULL. Call ext_free_call() whatever the outcome. */
 ext_outcome ext_prepare_call(ext_call *job, PyObject *feed, PyObject *names, tenon_memory memory);
 void ext_free_call(ext_call *job);
+
+/* The same for a feed that Python has converted already. Returns false, having raised, unless it is lent. */
+bool ext_prepare_converted_call(ext_call *job, PyObject *feed, PyObject *names, tenon_memory memory);
 
 /* Takes over the outputs, and gives a list of them, with None for those that were not made. */
 PyObject *ext_wrap_outputs(ext_call *job, const ext_placement *place);

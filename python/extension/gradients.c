@@ -33,14 +33,6 @@ static PyObject *new_tape(PyObject *program)
     return capsule;
 }
 
-static bool prepare(ext_call *job, PyObject *feed, PyObject *names, const ext_placement *place)
-{
-    ext_outcome outcome = ext_prepare_call(job, feed, names, place->memory);
-    if (outcome == EXT_NEEDS_CONVERSION)
-        ext_raise(TENON_INVALID_ARGUMENT, "a tensor could not be converted; pass it as a plain NumPy array");
-    return outcome == EXT_LENT;
-}
-
 /* Two tuples of bytes, which keep the strings alive, as two lists in one array. Each ends with NULL. */
 static const char **read_names(PyObject *first, PyObject *second)
 {
@@ -92,7 +84,7 @@ PyObject *ext_forward(PyObject *Py_UNUSED(module), PyObject *arguments)
         return NULL;
     tape *self = PyCapsule_GetPointer(capsule, TAPE_CAPSULE);
     PyObject *outputs = NULL;
-    if (prepare(&self->forward, feed, names, &place) &&
+    if (ext_prepare_converted_call(&self->forward, feed, names, place.memory) &&
         (self->worker = ext_take_worker(ext_open_session(program)))) {
         tenon_context_set_stream(self->worker->context, place.stream);
         tenon_context_set_seed(self->worker->context, seed);
@@ -130,7 +122,8 @@ PyObject *ext_backward(PyObject *Py_UNUSED(module), PyObject *arguments)
     if (self->is_busy)
         return ext_raise(TENON_INVALID_ARGUMENT, "another thread is running this backward pass; wait for it");
     ext_call job = {0};
-    bool succeeded = prepare(&job, seeds, names, &place) && run_backward(self, &job, place.stream);
+    bool succeeded = ext_prepare_converted_call(&job, seeds, names, place.memory) &&
+                     run_backward(self, &job, place.stream);
     PyObject *gradients = succeeded ? ext_wrap_outputs(&job, &place) : NULL;
     if (job.input_count && !self->seeds.input_count)
         self->seeds = job; /* later calls may still read them */

@@ -46,14 +46,20 @@ tenon_option *ext_read_options(PyObject *pairs)
     return options;
 }
 
+tenon_option *ext_read_compile_arguments(PyObject *arguments, tenon_model **out_model,
+                                         tenon_device **out_device)
+{
+    PyObject *model, *device, *pairs;
+    bool is_read = PyArg_ParseTuple(arguments, "OOO!", &model, &device, &PyTuple_Type, &pairs) &&
+                   (*out_model = ext_model(model)) && (*out_device = ext_device(device));
+    return is_read ? ext_read_options(pairs) : NULL;
+}
+
 PyObject *ext_compile(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
-    PyObject *model_capsule, *device_capsule, *pairs;
-    if (!PyArg_ParseTuple(arguments, "OOO!", &model_capsule, &device_capsule, &PyTuple_Type, &pairs))
-        return NULL;
-    tenon_model *model = ext_model(model_capsule);
-    tenon_device *device = model ? ext_device(device_capsule) : NULL;
-    tenon_option *options = device ? ext_read_options(pairs) : NULL;
+    tenon_model *model;
+    tenon_device *device;
+    tenon_option *options = ext_read_compile_arguments(arguments, &model, &device);
     if (!options)
         return NULL;
     ext_session *self = PyMem_Calloc(1, sizeof *self);
@@ -168,6 +174,15 @@ PyObject *ext_run(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ss
     return results;
 }
 
+/* ---- Inspecting ---- */
+
+PyObject *ext_stage_text(char *text)
+{
+    PyObject *result = PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "backslashreplace");
+    tenon_text_free(text);
+    return result;
+}
+
 static PyObject *inspect_call(ext_session *self, const ext_call *job, const char *stage)
 {
     char *text;
@@ -177,11 +192,7 @@ static PyObject *inspect_call(ext_session *self, const ext_call *job, const char
     tenon_status status =
         tenon_program_inspect(self->program, job->inputs, job->input_count, stage, &text, &error);
     ext_resume_python(&pause);
-    if (status != TENON_OK)
-        return ext_raise_error(&error);
-    PyObject *result = PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "backslashreplace");
-    tenon_text_free(text);
-    return result;
+    return status == TENON_OK ? ext_stage_text(text) : ext_raise_error(&error);
 }
 
 PyObject *ext_inspect(PyObject *Py_UNUSED(module), PyObject *arguments)

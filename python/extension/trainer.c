@@ -16,12 +16,9 @@ static void free_trainer(PyObject *capsule)
 
 static PyObject *create(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
-    PyObject *model_capsule, *device_capsule, *pairs;
-    if (!PyArg_ParseTuple(arguments, "OOO!", &model_capsule, &device_capsule, &PyTuple_Type, &pairs))
-        return NULL;
-    tenon_model *model = ext_model(model_capsule);
-    tenon_device *device = model ? ext_device(device_capsule) : NULL;
-    tenon_option *options = device ? ext_read_options(pairs) : NULL;
+    tenon_model *model;
+    tenon_device *device;
+    tenon_option *options = ext_read_compile_arguments(arguments, &model, &device);
     if (!options)
         return NULL;
     tenon_trainer *trainer;
@@ -103,10 +100,7 @@ static bool begin_batch(batch *job, PyObject *capsule, PyObject *feed, PyObject 
     job->trainer = open_trainer(capsule);
     if (!job->trainer || !ext_read_placement(placement, &job->place))
         return false;
-    ext_outcome outcome = ext_prepare_call(&job->call, feed, names, job->place.memory);
-    if (outcome == EXT_NEEDS_CONVERSION)
-        ext_raise(TENON_INVALID_ARGUMENT, "an input could not be converted; pass it as a plain NumPy array");
-    if (outcome != EXT_LENT) {
+    if (!ext_prepare_converted_call(&job->call, feed, names, job->place.memory)) {
         ext_free_call(&job->call);
         return false;
     }
@@ -182,11 +176,12 @@ static PyObject *inspect(PyObject *Py_UNUSED(module), PyObject *arguments)
     PyObject *outputs =
         end_batch(&job, tenon_trainer_inspect(job.trainer, job.call.inputs, job.call.input_count, stage,
                                               &text, &job.error));
-    PyObject *result =
-        outputs ? PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "backslashreplace") : NULL;
-    Py_XDECREF(outputs);
-    tenon_text_free(text);
-    return result;
+    if (!outputs) {
+        tenon_text_free(text);
+        return NULL;
+    }
+    Py_DECREF(outputs);
+    return ext_stage_text(text);
 }
 
 static PyObject *describe_event(const tenon_event *event)

@@ -117,14 +117,6 @@ ext_outcome ext_lend(ext_loan *loan, tenon_tensor *tensor)
 
 /* ---- Outputs ---- */
 
-static Py_ssize_t element_count(const tenon_tensor *tensor)
-{
-    Py_ssize_t count = 1;
-    for (int axis = 0; axis < tensor->rank; axis++)
-        count *= tensor->shape[axis];
-    return count;
-}
-
 /* Calls a method of `object`, and drops the references to that and to `argument`, either of which may be
  * NULL. */
 static PyObject *call_and_drop(PyObject *object, const char *method, PyObject *argument)
@@ -138,7 +130,7 @@ static PyObject *call_and_drop(PyObject *object, const char *method, PyObject *a
 static PyObject *copy_strings(const tenon_tensor *tensor)
 {
     PyObject *list = PyList_New(0);
-    for (Py_ssize_t i = 0, count = element_count(tensor); list && i < count; i++)
+    for (Py_ssize_t i = 0, count = ext_element_count(tensor); list && i < count; i++)
         ext_append(&list, ext_text(((const char *const *)tensor->data)[i]));
     PyObject *make_array = list ? ext_import("numpy", "array") : NULL;
     PyObject *flat = make_array ? PyObject_CallFunction(make_array, "Os", list, "O") : NULL;
@@ -175,7 +167,7 @@ PyObject *ext_copy_value(const tenon_tensor *tensor)
     if (tensor->dtype == TENON_MAP)
         return copy_map(tensor->data);
     if (tensor->dtype != TENON_SEQUENCE) {
-        Py_ssize_t bytes = element_count(tensor) * (Py_ssize_t)tenon_dtype_size(tensor->dtype);
+        Py_ssize_t bytes = ext_element_count(tensor) * (Py_ssize_t)tenon_dtype_size(tensor->dtype);
         return ext_array_over(tensor, PyByteArray_FromStringAndSize(tensor->data, bytes));
     }
     PyObject *list = PyList_New(0);

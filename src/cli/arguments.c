@@ -230,6 +230,14 @@ int64_t cli_parse_number(const char *text, int64_t least, const char *what)
     return number;
 }
 
+tenon_option cli_parse_dim(const char *word)
+{
+    const char *equals = strrchr(word, '=');
+    if (!equals)
+        cli_fail(TENON_INVALID_ARGUMENT, "--dim takes NAME=SIZE, such as seq=128, not \"%s\"", word);
+    return (tenon_option){cli_format("%.*s", (int)(equals - word), word), equals + 1};
+}
+
 static const command *find_command(const char *name)
 {
     for (size_t i = 0; i < CLI_COUNT_OF(commands); i++) {
@@ -238,8 +246,7 @@ static const command *find_command(const char *name)
     }
     cli_fail(TENON_INVALID_ARGUMENT,
              "\"%s\" is not a command; start with run, verify, bench, inspect, explain, ops, train or "
-             "devices, or see "
-             "`tenon --help`",
+             "devices, or see `tenon --help`",
              name);
 }
 

@@ -61,10 +61,8 @@ static cli_axes list_axes(const tenon_model *model, cli_tensors given)
 
 static void apply_dim(cli_axes *axes, const char *word)
 {
-    const char *equals = strrchr(word, '=');
-    if (!equals)
-        cli_fail(TENON_INVALID_ARGUMENT, "--dim takes NAME=SIZE, such as seq=128, not \"%s\"", word);
-    const char *name = cli_format("%.*s", (int)(equals - word), word), *known = "";
+    tenon_option dim = cli_parse_dim(word);
+    const char *name = dim.key, *known = "";
     cli_axis *axis = find_axis(axes, name);
     if (!axis) {
         for (size_t i = 0; i < axes->count; i++)
@@ -73,7 +71,7 @@ static void apply_dim(cli_axes *axes, const char *word)
                  axes->count ? "give one --dim for any of " : "the model has none, so leave --dim out",
                  known);
     }
-    int64_t size = cli_parse_number(equals + 1, 0, cli_format("--dim %s", name));
+    int64_t size = cli_parse_number(dim.value, 0, cli_format("--dim %s", name));
     if (axis->size != UNSIZED && axis->size != size)
         cli_fail(TENON_INVALID_ARGUMENT,
                  "--dim %s contradicts the size %" PRId64 " from an input file or another --dim; drop one",

@@ -49,6 +49,9 @@ cli_arguments cli_parse_arguments(int count, char **words);
 /* The whole number that `text` spells. `what` names it in the failure. */
 int64_t cli_parse_number(const char *text, int64_t least, const char *what);
 
+/* The NAME and the SIZE of a --dim. */
+tenon_option cli_parse_dim(const char *word);
+
 /* ---- The commands, each in its own file. They return the exit status. ---- */
 
 int cli_run(const cli_arguments *arguments);
@@ -59,6 +62,10 @@ int cli_explain(const cli_arguments *arguments);
 int cli_ops(const cli_arguments *arguments);
 int cli_train(const cli_arguments *arguments);
 int cli_devices(const cli_arguments *arguments);
+
+/* ---- clock.c ---- */
+
+double cli_seconds(void);
 
 /* ---- memory.c ---- */
 
@@ -121,6 +128,9 @@ typedef struct cli_tensors {
 /* Frees those that Tenon allocated. */
 void cli_free_tensors(cli_tensors tensors);
 
+/* NULL if none has that name. */
+tenon_tensor *cli_find_tensor(cli_tensors tensors, const char *name);
+
 bool cli_is_container(tenon_dtype dtype);
 bool cli_is_float(tenon_dtype dtype);
 int64_t cli_element_count(int rank, const int64_t *shape);
@@ -148,6 +158,7 @@ typedef struct cli_session {
 
 bool cli_is_folder(const char *path);
 tenon_model *cli_load_model(const cli_arguments *arguments);
+const char *cli_device_name(const cli_arguments *arguments);
 tenon_status cli_open_device(const char *name, const cli_arguments *arguments, tenon_device **out_device,
                              tenon_error *error);
 
@@ -187,9 +198,6 @@ cli_tensors cli_make_inputs(const tenon_model *model, const cli_arguments *argum
 
 /* Only the former, with room for `spare` more. */
 cli_tensors cli_load_inputs(const tenon_model *model, const cli_arguments *arguments, size_t spare);
-
-/* NULL if none has that name. */
-tenon_tensor *cli_find_tensor(cli_tensors tensors, const char *name);
 
 /* A dynamic axis of the inputs. Axes of one name are one axis. */
 typedef struct cli_axis {

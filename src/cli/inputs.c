@@ -39,15 +39,6 @@ static void load_word(const tenon_model *model, const char *word, cli_tensors *i
     }
 }
 
-tenon_tensor *cli_find_tensor(cli_tensors tensors, const char *name)
-{
-    for (size_t i = 0; i < tensors.count; i++) {
-        if (strcmp(tensors.items[i].name, name) == 0)
-            return &tensors.items[i];
-    }
-    return NULL;
-}
-
 static void report_axes(const cli_axes *axes)
 {
     const char *defaults = "";

@@ -21,6 +21,11 @@ tenon_model *cli_load_model(const cli_arguments *arguments)
     return model;
 }
 
+const char *cli_device_name(const cli_arguments *arguments)
+{
+    return arguments->device ? arguments->device : "auto";
+}
+
 tenon_status cli_open_device(const char *name, const cli_arguments *arguments, tenon_device **out_device,
                              tenon_error *error)
 {
@@ -47,10 +52,9 @@ tenon_option *cli_compile_options(const cli_arguments *arguments, size_t spare)
 cli_session cli_open_session(tenon_model *model, const cli_arguments *arguments)
 {
     const tenon_option *options = cli_compile_options(arguments, 0);
-    const char *device = arguments->device ? arguments->device : "auto";
     cli_session session = {0};
     tenon_error error;
-    cli_check(cli_open_device(device, arguments, &session.device, &error), &error);
+    cli_check(cli_open_device(cli_device_name(arguments), arguments, &session.device, &error), &error);
     cli_check(tenon_compile(model, session.device, options, &session.program, &error), &error);
     cli_check(tenon_context_create(session.program, &session.context, &error), &error);
     return session;

@@ -13,6 +13,15 @@ void cli_free_tensors(cli_tensors tensors)
         tenon_tensor_free(&tensors.items[i]);
 }
 
+tenon_tensor *cli_find_tensor(cli_tensors tensors, const char *name)
+{
+    for (size_t i = 0; i < tensors.count; i++) {
+        if (strcmp(tensors.items[i].name, name) == 0)
+            return &tensors.items[i];
+    }
+    return NULL;
+}
+
 /* A float of 16 bits or fewer. The exponent has the bits that the sign and the fraction leave. */
 typedef struct small_float {
     tenon_dtype dtype;

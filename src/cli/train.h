@@ -58,7 +58,6 @@ typedef struct cli_meter {
     int64_t loss_count; /* the steps since then */
 } cli_meter;
 
-double cli_seconds(void);
 cli_meter cli_start_meter(const tenon_progress *progress, int64_t last_step, int64_t batches_per_epoch);
 
 /* Counts a step that had this mean loss. */

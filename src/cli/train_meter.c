@@ -5,7 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "train.h"
@@ -16,13 +15,6 @@
 #define WIDEST_BAR 30
 #define NARROWEST_BAR 5
 #define CLEAR_LINE "\r\033[K"
-
-double cli_seconds(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
 
 cli_meter cli_start_meter(const tenon_progress *progress, int64_t last_step, int64_t batches_per_epoch)
 {

@@ -65,8 +65,7 @@ static int64_t option_number(const setup *s, const char *key, int64_t least)
 
 static void add_option(setup *s, const char *key, const char *value)
 {
-    if (value)
-        s->options[s->option_count++] = (tenon_option){key, value};
+    s->options[s->option_count++] = (tenon_option){key, value};
 }
 
 static void gather_options(setup *s)
@@ -75,11 +74,8 @@ static void gather_options(setup *s)
     s->options = CLI_NEW(tenon_option, arguments->train.option_count + MOST_ADDED_OPTIONS);
     for (size_t i = 0; i < arguments->train.option_count; i++)
         add_option(s, arguments->train.options[i].key, arguments->train.options[i].value);
-    add_option(s, "precision", arguments->precision);
-    add_option(s, "strict", arguments->strict ? "true" : NULL);
-    add_option(s, "memory_limit", arguments->memory_limit);
-    add_option(s, "tune", arguments->tune ? "true" : NULL);
-    add_option(s, "disable", arguments->disable);
+    for (const tenon_option *option = cli_compile_options(arguments, 0); option->key; option++)
+        add_option(s, option->key, option->value);
 }
 
 /* ---- Files ---- */
@@ -256,8 +252,7 @@ cli_training cli_set_up_training(const cli_arguments *arguments)
         t.save_options = make_save_options(&s, &t);
     }
     tenon_error error;
-    cli_check(cli_open_device(arguments->device ? arguments->device : "auto", arguments, &t.device, &error),
-              &error);
+    cli_check(cli_open_device(cli_device_name(arguments), arguments, &t.device, &error), &error);
     cli_check(tenon_trainer_create(s.model, t.device, s.options, &t.trainer, &error), &error);
     if (t.data.rows)
         cli_check_data(&t.data, s.model, t.trainer, "");

@@ -123,6 +123,23 @@ static tn_value decompose_convolution(tn_builder *b, tn_value node)
     return tn_reshape_unchecked(b, product, &shape);
 }
 
+static bool is_outer_product(tn_sizes *sizes, tn_value node)
+{
+    return node->primitive == TN_MATMUL && tn_size_is(sizes, node->inputs[0]->dims[node->rank - 1], 1);
+}
+
+static tn_value decompose_heavy(tn_builder *b, tn_value node)
+{
+    switch (node->primitive) {
+    case TN_MATMUL: return decompose_matmul(b, node);
+    case TN_CONVOLUTION: return decompose_convolution(b, node);
+    case TN_BYTE_MATMUL: return tn_byte_matmul_by_parts(b, node);
+    case TN_BYTE_CONVOLUTION: return tn_byte_convolution_by_parts(b, node);
+    case TN_BLOCK_MATMUL: return tn_block_matmul_by_parts(b, node);
+    default: return decompose_attention(b, node);
+    }
+}
+
 /* ---- Concat ---- */
 
 /* Two equal halves joined on the last axis are a select along a new axis of size 2, and that fuses with
@@ -154,22 +171,14 @@ static tn_value fuse_halves(tn_builder *b, tn_value node)
 
 static tn_value decompose(tn_builder *b, tn_value node, const tn_target *target)
 {
+    if (tn_is_heavy(node))
+        return target->keeps(b->sizes, node) && !is_outer_product(b->sizes, node) ? node
+                                                                                  : decompose_heavy(b, node);
     switch (node->primitive) {
     case TN_SOFTMAX:
     case TN_LOG_SOFTMAX:
     case TN_CROSS_ENTROPY:
     case TN_NORMALIZE: return decompose_composite(b, node);
-    case TN_MATMUL: {
-        bool is_outer_product = tn_size_is(b->sizes, node->inputs[0]->dims[node->rank - 1], 1);
-        return target->keeps(b->sizes, node) && !is_outer_product ? node : decompose_matmul(b, node);
-    }
-    case TN_CONVOLUTION: return target->keeps(b->sizes, node) ? node : decompose_convolution(b, node);
-    case TN_BYTE_MATMUL: return target->keeps(b->sizes, node) ? node : tn_byte_matmul_by_parts(b, node);
-    case TN_BYTE_CONVOLUTION:
-        return target->keeps(b->sizes, node) ? node : tn_byte_convolution_by_parts(b, node);
-    case TN_BLOCK_MATMUL: return target->keeps(b->sizes, node) ? node : tn_block_matmul_by_parts(b, node);
-    case TN_ATTENTION:
-    case TN_ATTENTION_GRADIENT: return target->keeps(b->sizes, node) ? node : decompose_attention(b, node);
     case TN_ELEMENTWISE: return tn_is_function(node, TN_DETACH) ? node->inputs[0] : fuse_halves(b, node);
     default: return node;
     }

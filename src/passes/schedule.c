@@ -342,11 +342,10 @@ tn_plan *tn_schedule(const tn_graph *graph, const tn_target *target, bool fuse)
             TN_PUSH(f.arena, &f.nodes[result->id].copies, plan->outputs[i]);
     }
     schedule_nodes(&f, &graph->body, &plan->body);
-    if (fuse)
-        tn_attach_epilogues(&f);
-    if (fuse && target->starts)
-        tn_attach_prologues(&f);
     if (fuse) {
+        tn_attach_epilogues(&f);
+        if (target->starts)
+            tn_attach_prologues(&f);
         tn_merge_kernels(&f);
         tn_carry_in_place(&plan->body);
     }

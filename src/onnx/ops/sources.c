@@ -74,7 +74,7 @@ static tn_size count_integer_steps(tn_builder *b, tn_value span, tn_value delta)
     if (distance->is_constant || distance->from_data) {
         /* Beyond this bound, the distance may have been clamped on its way to being a size. */
         tn_size magnitude = tn_size_max(sizes, distance, tn_size_times(sizes, distance, -1));
-        tn_require_at_most(b, magnitude, tn_size_constant(sizes, ((int64_t)1 << 56) - 1),
+        tn_require_at_most(b, magnitude, tn_size_constant(sizes, TN_SIZE_LIMIT - 1),
                            "start and limit must be less than 2^56 apart");
     }
     return tn_size_times(sizes, tn_size_floor_divide(sizes, tn_size_times(sizes, distance, -1), step), -1);

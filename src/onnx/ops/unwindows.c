@@ -96,8 +96,7 @@ static void lower_col2im(tn_builder *b, const tn_operation *op)
 /* How far `g->out[i]` windows reach, less the padding. */
 static tn_size covered_length(tn_sizes *s, const tn_geometry *g, int i)
 {
-    tn_size last_start = tn_size_times(s, tn_size_plus(s, g->out[i], -1), g->strides[i]);
-    tn_size reach = tn_size_add(s, last_start, tn_kernel_extent(s, g, i));
+    tn_size reach = tn_reach_of_windows(s, g, i);
     return tn_size_subtract(s, reach, tn_size_add(s, g->before[i], g->after[i]));
 }
 

@@ -22,24 +22,25 @@ void tn_read_spatial_list(tn_builder *b, const tn_operation *op, const char *nam
         values[i] = listed.given ? tn_checked_range(b, listed.items[i], least, INT32_MAX, name) : least;
 }
 
-tn_size tn_kernel_extent(tn_sizes *sizes, const tn_geometry *g, int i)
+/* How far one window reaches along spatial axis `i`. */
+static tn_size kernel_extent(tn_sizes *sizes, const tn_geometry *g, int i)
 {
     tn_size gaps = tn_size_plus(sizes, g->kernel[i], -1);
     return tn_size_plus(sizes, tn_size_times(sizes, gaps, g->dilations[i]), 1);
 }
 
-/* How far `g->out[i]` windows reach from the start of the padding. */
-static tn_size reach_of(tn_sizes *sizes, const tn_geometry *g, int i)
+tn_size tn_reach_of_windows(tn_sizes *sizes, const tn_geometry *g, int i)
 {
     tn_size last_start = tn_size_times(sizes, tn_size_plus(sizes, g->out[i], -1), g->strides[i]);
-    return tn_size_add(sizes, last_start, tn_kernel_extent(sizes, g, i));
+    return tn_size_add(sizes, last_start, kernel_extent(sizes, g, i));
 }
 
 /* Pads so that there is a window for each stride of the input. */
 static void fit_padding(tn_sizes *sizes, tn_geometry *g, int i, tn_size length, tn_auto_pad mode)
 {
     g->out[i] = tn_size_divide_up(sizes, length, tn_size_constant(sizes, g->strides[i]));
-    tn_size total = tn_size_max(sizes, tn_size_subtract(sizes, reach_of(sizes, g, i), length), sizes->zero);
+    tn_size total =
+        tn_size_max(sizes, tn_size_subtract(sizes, tn_reach_of_windows(sizes, g, i), length), sizes->zero);
     tn_size lesser = tn_size_floor_divide(sizes, total, tn_size_constant(sizes, 2));
     tn_size greater = tn_size_subtract(sizes, total, lesser);
     g->before[i] = mode == TN_SAME_UPPER ? lesser : greater;
@@ -51,7 +52,7 @@ static void fit_padding(tn_sizes *sizes, tn_geometry *g, int i, tn_size length, 
 static void count_windows(tn_builder *b, tn_geometry *g, int i, tn_size length, bool rounds_up)
 {
     tn_sizes *sizes = b->sizes;
-    tn_size stride = tn_size_constant(sizes, g->strides[i]), extent = tn_kernel_extent(sizes, g, i);
+    tn_size stride = tn_size_constant(sizes, g->strides[i]), extent = kernel_extent(sizes, g, i);
     tn_size end = tn_size_add(sizes, g->before[i], length), padded = tn_size_add(sizes, end, g->after[i]);
     tn_size room = tn_size_plus(sizes, padded, rounds_up ? g->strides[i] - 1 : 0);
     const char *demand = "the kernel must fit in the padded input";
@@ -64,7 +65,8 @@ static void count_windows(tn_builder *b, tn_geometry *g, int i, tn_size length, 
 
     /* For a dynamic size, the most that could be needed serves every length with no guard. */
     int64_t needed;
-    if (!tn_size_is_constant(sizes, tn_size_subtract(sizes, reach_of(sizes, g, i), padded), &needed))
+    if (!tn_size_is_constant(sizes, tn_size_subtract(sizes, tn_reach_of_windows(sizes, g, i), padded),
+                             &needed))
         needed = g->strides[i] - 1;
     g->overhang[i] = tn_size_constant(sizes, tn_max(needed, 0));
 }

@@ -38,8 +38,8 @@ tn_geometry tn_read_kernel(tn_builder *b, const tn_operation *op, int rank, cons
 tn_geometry tn_read_geometry(tn_builder *b, const tn_operation *op, int rank, const tn_size *lengths,
                              const tn_size *kernel, bool ceil_mode);
 
-/* How far the window reaches along spatial axis `i`. */
-tn_size tn_kernel_extent(tn_sizes *sizes, const tn_geometry *g, int i);
+/* How far `g->out[i]` windows reach along spatial axis `i`, from the start of the padding. */
+tn_size tn_reach_of_windows(tn_sizes *sizes, const tn_geometry *g, int i);
 
 /* `bias` may be NULL. */
 tn_value tn_add_filter_bias(tn_builder *b, tn_value y, tn_value bias);

@@ -11,7 +11,8 @@ tn_adjoint tn_empty_adjoint(tn_value old)
     return (tn_adjoint){is_rounded_weight ? TN_F32 : old->dtype};
 }
 
-tn_value tn_shaped_like(tn_builder *b, tn_value x, tn_value like)
+/* `x` with the sizes of `like`, which are equal to its own but may be spelled differently. */
+static tn_value shaped_like(tn_builder *b, tn_value x, tn_value like)
 {
     tn_view view = tn_identity_view(b, x);
     view.shape = tn_shape_of(like);
@@ -23,7 +24,7 @@ void tn_add_gradient(tn_tape *t, tn_value old, tn_value gradient)
     tn_adjoint *own = &t->adjoints[old->id];
     if (!t->active[old->id])
         return;
-    gradient = tn_cast(t->b, tn_shaped_like(t->b, gradient, old), own->dtype);
+    gradient = tn_cast(t->b, shaped_like(t->b, gradient, old), own->dtype);
     own->sum = own->sum ? tn_binary(t->b, TN_ADD, own->sum, gradient) : gradient;
 }
 

@@ -312,8 +312,7 @@ void tn_control_rule(tn_tape *t, tn_value node)
     if (tn_rebinds(node))
         tn_fail(t->b, TENON_UNSUPPORTED,
                 "a loop that ends on a condition, or whose values change their shapes, has no gradient; "
-                "freeze the "
-                "weights that lead to it, or export it with a trip count and fixed shapes");
+                "freeze the weights that lead to it, or export it with a trip count and fixed shapes");
     for (int i = 0; i < tn_region_count(node); i++)
         find_captures(&r, node->attributes.regions[i]);
     r.outer_adjoints = TN_NEW(t->b->arena, tn_adjoint, r.captures.count);

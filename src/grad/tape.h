@@ -77,9 +77,6 @@ tn_value tn_gradient_or_zeros(tn_tape *t, tn_value old);
 /* A piece with zeros around it, to make its axis `length` long. */
 tn_value tn_piece_in_place(tn_builder *b, tn_piece piece, tn_size length);
 
-/* `x` with the sizes of `like`, which are equal to its own but may be spelled differently. */
-tn_value tn_shaped_like(tn_builder *b, tn_value x, tn_value like);
-
 /* ---- The rules. Each adds to the gradients of a node's inputs, given the node's own. ---- */
 
 /* differentiate.c: applies the rules to a region's nodes, the last first. */

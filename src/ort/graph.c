@@ -2,8 +2,6 @@
  */
 #include "ort/graph.h"
 
-#include <stdio.h>
-
 #include "base/integer.h"
 #include "base/tensor.h"
 #include "base/text.h"

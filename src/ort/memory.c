@@ -31,9 +31,9 @@ tenon_status tn_enter_ort_gpu(tn_ort_gpu *gpu, tn_gpu **out_gpu, tenon_error *er
     return tn_gpu_enter(*out_gpu, error);
 }
 
-/* ---- The allocator. ONNX Runtime calls it for each tensor of each run, so it draws on the device's pool.
- * ---- */
+/* ---- The allocator ---- */
 
+/* ONNX Runtime calls it for each tensor of each run, so it draws on the device's pool. */
 typedef struct allocator {
     OrtAllocator callbacks;
     tn_ort_gpu *gpu;

@@ -1,9 +1,10 @@
 /* Tenon as a plugin execution provider of ONNX Runtime.
  *
- *     factory.c ─┬─ provider.c ─┬─ partition.c ── survey.c ──┐
- *                │              └─ compute.c ────────────────┴─ graph.c    its graph, as the importer's
- * structs ├─ memory.c, streams.c    a GPU's allocator, copies and streams └─ schemas.c              the
- * training operators that the stock build lacks
+ *     factory.c ─┬─ provider.c ─┬─ partition.c, survey.c    which nodes Tenon takes
+ *                │              ├─ compute.c                compiling and running them
+ *                │              └─ graph.c, cut.c           its graph, as our models
+ *                ├─ memory.c, streams.c    a GPU's allocator, copies and streams
+ *                └─ schemas.c              training operators that its stock build lacks
  *
  * Each object that ONNX Runtime holds is a struct of ours that starts with its table of callbacks. */
 #ifndef TN_ORT_ORT_H

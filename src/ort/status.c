@@ -1,3 +1,4 @@
+/* Failures, from Tenon's statuses to ONNX Runtime's and back; and its log. */
 #include <stdio.h>
 
 #include "ort/ort.h"

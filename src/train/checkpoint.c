@@ -195,7 +195,8 @@ static void find_sources(void *argument)
     }
     for (int i = 0; i < graph->initializer_count; i++)
         tn_map_put_name(&trainer->arena, &tensors, graph->initializers[i].name, &graph->initializers[i]);
-    job->sources = TN_NEW(&trainer->arena, const tn_onnx_tensor *, trainer->variables.count *TN_VECTOR_COUNT);
+    int source_count = trainer->variables.count * TN_VECTOR_COUNT;
+    job->sources = TN_NEW(&trainer->arena, const tn_onnx_tensor *, source_count);
     for (int i = 0; i < trainer->variables.count; i++) {
         const tn_variable *variable = &trainer->variables.items[i];
         const tn_onnx_tensor **own = &job->sources[(ptrdiff_t)i * TN_VECTOR_COUNT];

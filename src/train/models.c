@@ -27,8 +27,7 @@ void tn_read_interface(tenon_trainer *trainer)
     if (trainer->model->has_parts)
         tn_raise(&trainer->arena, TENON_UNSUPPORTED,
                  "the model has a container or an optional among its inputs or outputs, and the trainer "
-                 "takes only "
-                 "tensors there; export it with tensors");
+                 "takes only tensors there; export it with tensors");
     const char *name = s->loss ? s->loss : graph->output_count == 1 ? graph->outputs[0].info.name : "loss";
     if (!find_value(graph->outputs, graph->output_count, name)) {
         tenon_error error;

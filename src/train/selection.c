@@ -94,10 +94,8 @@ static void add_statistics(tenon_trainer *trainer, const tn_map *sources, tn_map
             if (!statistic)
                 tn_raise(&trainer->arena, TENON_UNSUPPORTED,
                          "node \"%.200s\" (BatchNormalization): its statistic \"%.200s\" is not an "
-                         "initializer of its own, so "
-                         "it cannot be kept up to date; export the model with distinct statistics for each "
-                         "batch norm, or in "
-                         "evaluation mode",
+                         "initializer of its own, so it cannot be kept up to date; export the model with "
+                         "distinct statistics for each batch norm, or in evaluation mode",
                          node->name, node->inputs[input]);
             const char *next_name = tn_format(&trainer->arena, TN_ADDED "next/%s", statistic->name);
             add_variable(trainer,
@@ -130,8 +128,7 @@ void tn_choose_variables(tenon_trainer *trainer)
     if (trainer->weight_count == 0)
         tn_raise(arena, TENON_INVALID_ARGUMENT,
                  "there is nothing to train: every initializer that leads to \"%.200s\" is frozen or looks "
-                 "like a constant; "
-                 "name the weights with the option \"train\"",
+                 "like a constant; name the weights with the option \"train\"",
                  trainer->loss_output);
     add_statistics(trainer, &sources, &frozen);
     for (int i = 0; i < trainer->variables.count; i++)

@@ -259,8 +259,8 @@ tn_gpu_attention *tn_gpu_prepare_attention(tn_arena *arena, const tn_plan *plan,
     int key_size = head_size(plan->sizes, node->inputs[1]),
         value_size = head_size(plan->sizes, node->inputs[2]);
     const char *common = tn_format(arena,
-                                   "typedef %s element;\nconstexpr int KEY_SIZE = %d, VALUE_SIZE = "
-                                   "%d;\nconstexpr bool HAS_DROPOUT = %s;\n%s",
+                                   "typedef %s element;\nconstexpr int KEY_SIZE = %d, VALUE_SIZE = %d;\n"
+                                   "constexpr bool HAS_DROPOUT = %s;\n%s",
                                    tn_gpu_type_name(node->dtype), key_size, value_size,
                                    truth(node->attributes.attention.dropout > 0),
                                    print_bias(arena, plan->sizes, step, &attention->bias));

@@ -95,8 +95,8 @@ DEVICE void do_task(const parameters &p, const task &t, Rows rows, const rings &
         pin(scores);
         tile = {uniform(tile.first), uniform(tile.bias)};
         rows.weigh(p, t, tile, shared.known(n), scores);
-        shared.for_slopes.wait(
-            n); /* if that is long over, it keeps ptxas from waiting before the exponentials */
+        /* If this wait is long over, it keeps ptxas from waiting before the exponentials. */
+        shared.for_slopes.wait(n);
         if constexpr (NEEDS_SLOPES) {
             wait_for_products<0>();
             pin(slopes);

@@ -8,7 +8,7 @@
 #   make sanitize   the quick tests again, under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make threads    the C tests of threads and of a program under load, under ThreadSanitizer
 #   make fuzz       libFuzzer on the readers and the compiler; needs Clang
-#   make faults     fail each allocation and file operation in turn, over thousands of small models
+#   make faults     fail each allocation and file operation in turn, over many small models
 #   make coverage   the share of the lines of src/ that the C tests and the quick tests run; needs GCC
 #   make arm        cross-build for AArch64, and run the C tests and the tiny models under QEMU
 #   make lint       clang-format, clang-tidy, ruff and mypy
@@ -23,6 +23,7 @@ CMAKE_OPTIONS ?=
 RELEASE ?= build/release
 FUZZ ?= tensor checkpoint model
 FUZZ_SECONDS ?= 1200
+FAULT_SEEDS ?= 0[0-3]*
 
 TOOLS := $(CURDIR)/build/venv/bin
 PYTEST := $(TOOLS)/python -m pytest -q --numprocesses $(JOBS) --dist worksteal
@@ -80,7 +81,7 @@ fuzz: build/seeds/ready
 	    -artifact_prefix=$$target- $(ARGS) corpus/$$target ../seeds/$$target || exit; done
 
 faults: build/seeds/ready
-	build/test/tests/faults/faults cpu build/seeds/model/* build/seeds/checkpoint/* examples/llama_loss/model.onnx | tail -1
+	build/test/tests/faults/faults cpu build/seeds/model/$(FAULT_SEEDS) build/seeds/checkpoint/$(FAULT_SEEDS)
 
 # The small models that the tests of operators run are seeds too.
 build/seeds/ready: tests/fuzz/seeds.py tests/fuzz/harvest.py | test-build

@@ -143,7 +143,8 @@ static tn_form declared_form(const tenon_value_info *info)
 tn_value tn_output_part(tn_builder *b, const tn_onnx_value *output, tn_interface_part part, tn_value x)
 {
     const tenon_value_info *info = &output->info;
-    if (tn_is_bundle(x, TN_UNKNOWN))
+    /* A report goes on past a refused output, whose declared types may be any numbers. */
+    if (tn_is_bundle(x, TN_UNKNOWN) || tn_check_value(output, false, NULL) != TENON_OK)
         return tn_integer(b, TN_BOOL, 0);
     x = info->may_be_absent ? x : tn_present_value(b, x);
     tn_form form = tn_form_of(b, x), declared = declared_form(info);

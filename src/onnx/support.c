@@ -103,12 +103,13 @@ tenon_status tn_check_value(const tn_onnx_value *value, bool is_input, tenon_err
             error, TENON_UNSUPPORTED,
             "%s \"%.200s\" is a %s, which Tenon does not take there; export the model with a tensor", role,
             info->name, value->strange_kind ? value->strange_kind : "sequence of maps");
-    if (info->dtype != TENON_UNDEFINED && !tenon_dtype_size(info->dtype))
+    tn_dtype dtype = info->key_dtype && !tenon_dtype_size(info->key_dtype) ? info->key_dtype : info->dtype;
+    if (dtype != TENON_UNDEFINED && !tenon_dtype_size(dtype))
         return tn_error(
             error, TENON_UNSUPPORTED,
             "%s \"%.200s\" has the type %s, which Tenon lacks; export the model with real numbers, "
             "bools or strings",
-            role, info->name, tenon_dtype_name(info->dtype));
+            role, info->name, tenon_dtype_name(dtype));
     return TENON_OK;
 }
 

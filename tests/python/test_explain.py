@@ -170,6 +170,26 @@ def test_every_refusal_is_listed_and_the_rest_is_planned():
     assert report.outputs == [("y", ""), ("z", "float32[n, 8]")]
 
 
+@pytest.mark.parametrize("lacking", [onnx.TensorProto.COMPLEX128, 256, 2**31 - 1])
+@pytest.mark.parametrize("role", ["input", "output"])
+def test_a_type_that_tenon_lacks_is_refused_anywhere_in_a_declaration(role, lacking):
+    def optionals(dtype):
+        tensor, floats = (helper.make_tensor_type_proto(each, []) for each in (dtype, 1))
+        held = [tensor, helper.make_sequence_type_proto(tensor)]
+        held += [helper.make_map_type_proto(7, tensor), helper.make_map_type_proto(dtype, floats)]
+        return [helper.make_optional_type_proto(each) for each in held]
+
+    for good, bad in zip(optionals(7), optionals(lacking), strict=True):
+        x, y = (bad, good) if role == "input" else (good, bad)
+        # With no type for its elements, the input is left out, and so the output is absent.
+        x = x if role == "input" else optionals(0)[0]
+        values = [helper.make_value_info("x", x)], [helper.make_value_info("y", y)]
+        model = build([helper.make_node("Identity", ["x"], ["y"])], *values).SerializeToString()
+        assert "which Tenon lacks" in tenon.explain(model, "cpu").refusals[0].message
+        with pytest.raises(tenon.UnsupportedError, match=f"{role} .* which Tenon lacks"):
+            tenon.InferenceSession(model, device="cpu")
+
+
 def test_refusals_inside_subgraphs():
     report = explain("""g (bool c, float[2] x) => (y) { y = If(c) <
         then_branch = t () => (float[2] a) { a = Imagine(x) },

@@ -259,3 +259,26 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_the_trainer_whole(path, exte
     assert steps_in_whole_checkpoint(path) == 1
     trainer.save(path)
     assert steps_in_whole_checkpoint(path) == 2
+
+
+def test_packed_weights_in_external_data_keep_their_size(tmp_path):
+    helper, kinds = onnx.helper, onnx.TensorProto
+    codes = bytes(range(256)) * 8
+    weights = [
+        kinds(name="codes", data_type=kinds.INT4, dims=[64, 64], raw_data=codes),
+        onnx.numpy_helper.from_array(np.array(0.1, np.float32), "scale"),
+        onnx.numpy_helper.from_array(np.ones((64, 64), np.float32), "weight"),
+    ]
+    nodes = [
+        helper.make_node("DequantizeLinear", ["codes", "scale"], ["frozen"]),
+        helper.make_node("MatMul", ["frozen", "weight"], ["loss"]),
+    ]
+    loss = helper.make_tensor_value_info("loss", kinds.FLOAT, [64, 64])
+    graph = helper.make_graph(nodes, "packed", [], [loss], weights)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)])
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="model.data")
+
+    tenon.Trainer(tmp_path / "model.onnx", device="cpu").save(tmp_path / "saved.onnx")
+    saved = {each.name: each for each in onnx.load(tmp_path / "saved.onnx").graph.initializer}
+    assert saved["codes"].raw_data == codes
+    tenon.Trainer(tmp_path / "saved.onnx", device="cpu")

@@ -184,6 +184,23 @@ def test_winograd_loses_little_to_rounding(channels, error):
     assert np.linalg.norm(difference) < error * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize("kind", ["ones", "whole", "positive", "negative", "computed"])
+def test_a_filter_that_counts_masks_or_averages_is_summed_exactly(kind):
+    """Such as the one that a partial convolution applies to its mask."""
+    whole, x = np.round(2 * normal(32, 16, 3, 3)), np.round(abs(normal(1, 16, 12, 12)))
+    x[..., 6:] = 0
+    eighths = abs(whole) / 8
+    w = {"ones": np.ones_like(whole), "whole": whole, "negative": -eighths}.get(kind, eighths)
+    nodes = [
+        helper.make_node("Abs" if kind == "computed" else "Identity", ["given"], ["w"]),
+        helper.make_node("Conv", ["x", "w"], ["y"], pads=[1] * 4),
+    ]
+    weights = {"given": whole / 8 if kind == "computed" else w}
+    model = build(nodes, [value("x", np.float32, x.shape)], ["y"], weights).SerializeToString()
+    (y,) = tenon.InferenceSession(model, device="cpu").run(None, {"x": x})
+    np.testing.assert_array_equal(y, convolved(x.astype(np.float64), w, 1, 1))
+
+
 def test_a_nan_stays_in_its_tiles_or_without_winograd_in_its_windows():
     x = normal(1, 16, 12, 12)
     x[0, 0, 5, 5] = np.nan

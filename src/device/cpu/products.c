@@ -1,5 +1,7 @@
 /* Matmuls and convolutions of every type on the CPU: packing their weights, and describing them to their
  * routines. */
+#include <math.h>
+
 #include "base/integer.h"
 #include "device/cpu/cpu.h"
 #include "device/weights.h"
@@ -18,8 +20,13 @@ enum { LEFT_ZERO_POINTS = 2, RIGHT_ZERO_POINTS };
 
 struct tn_cpu_product {
     const void *packed[TN_BLOCK_ZERO_POINTS + 1]; /* by input, for those that are weights */
-    int winograd_tile;
 };
+
+/* A filter's elements have a say in its method, and are seen only once, when it is packed. */
+typedef struct packed_filter {
+    int winograd_tile;
+    _Alignas(TN_ALIGNMENT) char elements[];
+} packed_filter;
 
 /* ---- Describing operands ---- */
 
@@ -99,13 +106,40 @@ typedef struct packing {
     tn_convolution convolution;
 } packing;
 
+/* Whether a float32 filter has fractions, and both signs, as a trained one does. Any other counts, masks or
+ * averages, and its model may rely on sums that are whole, or exactly 0, or never negative. */
+static bool looks_trained(const tn_convolution *c)
+{
+    bool has_fraction = false, has_negative = false, has_positive = false;
+    int64_t count = c->out_channels * c->in_channels / c->groups * c->kernel[0] * c->kernel[1] * c->kernel[2];
+    for (int64_t i = 0; i < count; i++) {
+        double weight = tn_scalar_load(TN_F32, c->filter, i).real;
+        has_fraction |= weight != floor(weight);
+        has_negative |= weight < 0;
+        has_positive |= weight > 0;
+        if (has_fraction && has_negative && has_positive)
+            return true;
+    }
+    return false;
+}
+
+/* The room for Winograd's form also holds the plain one. */
+static void pack_filter(const packing *job, packed_filter *out)
+{
+    tn_convolution convolution = job->convolution;
+    if (convolution.winograd_tile && !looks_trained(&convolution))
+        convolution.winograd_tile = 0;
+    out->winograd_tile = convolution.winograd_tile;
+    job->routines->pack_filter(&convolution, out->elements, job->pool);
+}
+
 static tenon_status write_packed(void *closure, const void *elements, void *memory, tenon_error *error)
 {
     (void)error;
     packing *job = closure;
     job->gemm.b.data = job->convolution.filter = (const char *)elements + job->first_byte;
     if (job->is_filter)
-        job->routines->pack_filter(&job->convolution, memory, job->pool);
+        pack_filter(job, memory);
     else
         job->routines->pack_matrix(&job->gemm, memory, job->pool);
     return TENON_OK;
@@ -148,7 +182,7 @@ static const void *pack_weight(const tn_cpu *cpu, const tn_plan *plan, const tn_
         form[form_count++] = tn_is_depthwise(&job.convolution);
         if (tn_multiplies_bytes(node) && tn_is_depthwise(&job.convolution))
             return NULL;
-        bytes = job.routines->packed_filter_bytes(&job.convolution);
+        bytes = sizeof(packed_filter) + job.routines->packed_filter_bytes(&job.convolution);
     } else {
         job.gemm = describe_weights(NULL, node, &weight, NULL);
         bytes = job.routines->packed_matrix_bytes(&job.gemm);
@@ -187,10 +221,10 @@ tn_cpu_product *tn_cpu_prepare_product(const tn_cpu *cpu, const tn_plan *plan, c
                                        tn_weights *weights)
 {
     tn_cpu_product *prepared = TN_NEW(plan->arena, tn_cpu_product, 1);
-    prepared->winograd_tile = choose_winograd_tile(plan, step->node);
+    int winograd_tile = choose_winograd_tile(plan, step->node);
     int last = step->node->primitive == TN_BLOCK_MATMUL ? step->operand_count - 1 : 1;
     for (int input = 1; input <= last; input++)
-        prepared->packed[input] = pack_weight(cpu, plan, step, input, prepared->winograd_tile, weights);
+        prepared->packed[input] = pack_weight(cpu, plan, step, input, winograd_tile, weights);
     return prepared;
 }
 
@@ -232,8 +266,11 @@ static bool convolve(tn_cpu_stream *stream, const tn_step *step, const tn_cpu_pr
         convolution.strides[i] = node->attributes.convolution.strides[axis - 1];
     }
     convolution.input = tn_cpu_locate_operand(frame, input);
-    convolution.packed_filter = prepared->packed[1];
-    convolution.winograd_tile = prepared->winograd_tile;
+    const packed_filter *packed = prepared->packed[1];
+    if (packed) {
+        convolution.packed_filter = packed->elements;
+        convolution.winograd_tile = packed->winograd_tile;
+    }
     convolution.result = result;
     if (tn_multiplies_bytes(node)) {
         convolution.input_zero = describe_zero_points(frame, &step->operands[LEFT_ZERO_POINTS], 0);

@@ -133,6 +133,20 @@ static void add_old_tensor(outliner *o, const tn_wire_field *field)
         add_bytes(o, field->number, (tn_stretch){old.next, tn_wire_size(old)});
 }
 
+static void add_old_sparse_tensor(outliner *o, const tn_wire_field *whole)
+{
+    open_message message = begin_message(o, whole->number);
+    tn_wire parts = tn_wire_bytes(whole);
+    tn_wire_field field;
+    for (const uint8_t *start = parts.next; tn_wire_next(&parts, &field); start = parts.next) {
+        if (field.number == SPARSE_VALUES || field.number == SPARSE_INDICES)
+            add_old_tensor(o, &field);
+        else
+            keep_field(o, start, parts);
+    }
+    end_message(o, message);
+}
+
 /* ---- Nodes ---- */
 
 /* The text of a message's index'th field of this number, or "". */
@@ -169,6 +183,8 @@ static void add_attribute(outliner *o, tn_wire attribute)
             add_graph(o, field.number, tn_wire_bytes(&field), false);
         else if (field.number == ATTRIBUTE_TENSOR)
             add_old_tensor(o, &field);
+        else if (field.number == ATTRIBUTE_SPARSE_TENSOR)
+            add_old_sparse_tensor(o, &field);
         else
             keep_field(o, start, attribute);
     }
@@ -229,6 +245,15 @@ static bool is_of_unknown_type(tn_wire tensor)
     return false;
 }
 
+static bool has_values_of_unknown_type(tn_wire sparse)
+{
+    for (tn_wire_field field; tn_wire_next(&sparse, &field);) {
+        if (field.number == SPARSE_VALUES)
+            return is_of_unknown_type(tn_wire_bytes(&field));
+    }
+    return false;
+}
+
 static void add_graph(outliner *o, uint32_t number, tn_wire graph, bool is_main)
 {
     open_message message = begin_message(o, number);
@@ -238,7 +263,10 @@ static void add_graph(outliner *o, uint32_t number, tn_wire graph, bool is_main)
             add_node(o, tn_wire_bytes(&field));
         else if (field.number == GRAPH_INITIALIZER && (!is_main || is_of_unknown_type(tn_wire_bytes(&field))))
             add_old_tensor(o, &field);
-        else if (!is_main || (field.number != GRAPH_INITIALIZER && field.number != GRAPH_SPARSE_INITIALIZER))
+        else if (field.number == GRAPH_SPARSE_INITIALIZER &&
+                 (!is_main || has_values_of_unknown_type(tn_wire_bytes(&field))))
+            add_old_sparse_tensor(o, &field);
+        else if (field.number != GRAPH_INITIALIZER && field.number != GRAPH_SPARSE_INITIALIZER)
             keep_field(o, start, graph);
     }
     for (int i = 0; is_main && i < o->edit->tensor_count; i++) {

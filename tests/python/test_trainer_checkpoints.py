@@ -282,3 +282,29 @@ def test_packed_weights_in_external_data_keep_their_size(tmp_path):
     saved = {each.name: each for each in onnx.load(tmp_path / "saved.onnx").graph.initializer}
     assert saved["codes"].raw_data == codes
     tenon.Trainer(tmp_path / "saved.onnx", device="cpu")
+
+
+@pytest.mark.parametrize("as_constant", [False, True])
+def test_a_sparse_weight_of_a_narrow_type_is_kept(tmp_path, as_constant):
+    helper, kinds = onnx.helper, onnx.TensorProto
+    (tmp_path / "values").write_bytes(bytes([0x38, 0x40]))  # 1 and 2
+    values = kinds(
+        name="codes", data_type=kinds.FLOAT8E4M3FN, dims=[2], data_location=kinds.EXTERNAL
+    )
+    values.external_data.add(key="location", value="values")
+    sparse = helper.make_sparse_tensor(values, onnx.numpy_helper.from_array(np.array([0, 2])), [3])
+    nodes = [helper.make_node("Constant", [], ["codes"], sparse_value=sparse)] * as_constant + [
+        helper.make_node("Cast", ["codes"], ["frozen"], to=kinds.FLOAT),
+        helper.make_node("MatMul", ["frozen", "weight"], ["loss"]),
+    ]
+    weights = [onnx.numpy_helper.from_array(np.float32([1, 10, 100]), "weight")]
+    loss = helper.make_tensor_value_info("loss", kinds.FLOAT, [])
+    graph = helper.make_graph(
+        nodes, "sparse", [], [loss], weights, sparse_initializer=[sparse] * (not as_constant)
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)])
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+
+    tenon.Trainer(tmp_path / "model.onnx", device="cpu").save(tmp_path / "saved.onnx")
+    (tmp_path / "values").unlink()
+    assert tenon.Trainer(tmp_path / "saved.onnx", device="cpu").step({}) == 201

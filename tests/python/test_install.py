@@ -129,6 +129,8 @@ def test_a_wheel_builds_with_clang_and_works_in_a_clean_environment(tmp_path):
 @pytest.mark.extra
 def test_pip_installs_from_git_with_nvidias_libraries(tmp_path):
     address = commit_working_tree(tmp_path / "source")
+    # Older versions of pip refuse a named requirement whose address has no host.
+    address = address.replace("file:///", "file://localhost/")
     environment = install_in_new_environment(tmp_path, f"tenon-rt[cuda,ort] @ {address}")
     check_the_package_and_the_commands(environment)
     for name in ("libnvrtc.so.13", "libcublasLt.so.13", "libcudnn.so.9"):

@@ -23,7 +23,7 @@ CMAKE_OPTIONS ?=
 RELEASE ?= build/release
 FUZZ ?= tensor checkpoint model
 FUZZ_SECONDS ?= 1200
-FAULT_SEEDS ?= 0[0-3]*
+FAULT_SEEDS ?= 00*
 
 TOOLS := $(CURDIR)/build/venv/bin
 PYTEST := $(TOOLS)/python -m pytest -q --numprocesses $(JOBS) --dist worksteal

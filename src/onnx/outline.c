@@ -238,11 +238,8 @@ static void add_node(outliner *o, tn_wire node)
 /* Only the old file has the elements of a type that Tenon does not compute with. */
 static bool is_of_unknown_type(tn_wire tensor)
 {
-    for (tn_wire_field field; tn_wire_next(&tensor, &field);) {
-        if (field.number == TENSOR_DTYPE)
-            return !tn_is_computed(tn_read_dtype(&field));
-    }
-    return false;
+    tn_wire_field field;
+    return tn_wire_find(tensor, TENSOR_DTYPE, &field) && !tn_is_computed(tn_read_dtype(&field));
 }
 
 static bool has_values_of_unknown_type(tn_wire sparse)

@@ -159,9 +159,8 @@ static const tn_onnx_tensor *find_state(tenon_trainer *trainer, const tn_map *te
 {
     const tn_onnx_tensor *state = tn_map_get_name(tensors, state_name(&trainer->arena, vector, variable));
     const tn_onnx_tensor *weight = variable->initializer;
-    if (state && (!tn_is_float(state->dtype) ||
-                  !tn_has_type_and_shape(&(tenon_tensor){.rank = state->rank, .shape = state->shape},
-                                         &(tenon_tensor){.rank = weight->rank, .shape = weight->shape})))
+    if (state && !tn_has_type_and_shape(&(tenon_tensor){.rank = state->rank, .shape = state->shape},
+                                        &(tenon_tensor){.rank = weight->rank, .shape = weight->shape}))
         tn_raise(
             &trainer->arena, TENON_INVALID_MODEL,
             "the checkpoint's tensor \"%.300s\" does not fit its weight; go back to an earlier checkpoint",
@@ -182,6 +181,20 @@ static void check_tensor_count(tenon_trainer *trainer)
                  saved, count);
 }
 
+/* Also of a weight that is now frozen, since saving would keep a tensor of another type. */
+static void check_tensor_types(tenon_trainer *trainer)
+{
+    const tn_onnx_graph *graph = &trainer->model->graph;
+    for (int i = 0; i < graph->initializer_count; i++) {
+        const tn_onnx_tensor *tensor = &graph->initializers[i];
+        if (tn_is_checkpoint_name(tensor->name) && !tn_is_float(tensor->dtype))
+            tn_raise(
+                &trainer->arena, TENON_INVALID_MODEL,
+                "the checkpoint's tensor \"%.300s\" does not hold floats; go back to an earlier checkpoint",
+                tensor->name);
+    }
+}
+
 /* A weight that was frozen until now has no state, and starts with zeros. */
 static void find_sources(void *argument)
 {
@@ -192,6 +205,7 @@ static void find_sources(void *argument)
     if (is_checkpoint(trainer->model)) {
         read_progress(trainer);
         check_tensor_count(trainer);
+        check_tensor_types(trainer);
     }
     for (int i = 0; i < graph->initializer_count; i++)
         tn_map_put_name(&trainer->arena, &tensors, graph->initializers[i].name, &graph->initializers[i]);

@@ -2,6 +2,7 @@
 #include <dirent.h>
 #include <execinfo.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -86,8 +87,10 @@ static uint64_t survey_folder(bool removes_files)
     for (const struct dirent *entry; (entry = readdir(folder));) {
         if (stat(entry->d_name, &facts) != 0 || !S_ISREG(facts.st_mode))
             continue;
-        int64_t marks[] = {(int64_t)facts.st_ino, facts.st_size, facts.st_mtim.tv_nsec};
-        sum += digest(entry->d_name, strlen(entry->d_name)) ^ digest(marks, sizeof marks);
+        char marks[NAME_MAX + 64];
+        snprintf(marks, sizeof marks, "%s %lu %ld %ld", entry->d_name, (unsigned long)facts.st_ino,
+                 (long)facts.st_size, (long)facts.st_mtim.tv_nsec);
+        sum += digest(marks, strlen(marks));
         if (removes_files)
             unlink(entry->d_name);
     }

@@ -42,7 +42,7 @@ static bool is_tensor_file(const char *path)
 
 static void try_file(const char *start, const char *name)
 {
-    char path[2 * PATH_MAX];
+    static char path[2 * PATH_MAX];
     snprintf(path, sizeof path, "%s/%s", *name == '/' ? "" : start, name + (*name == '/'));
     subject_path = path;
     printf("%s:", name);

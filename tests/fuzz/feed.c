@@ -55,7 +55,7 @@ static tenon_tensor make_up_container(const tenon_value_info *input, int64_t len
 static void add(fuzz_feed *feed, tenon_tensor tensor, const char *name)
 {
     tensor.name = name;
-    if (tensor.dtype)
+    if (tensor.data)
         feed->inputs[feed->count++] = tensor;
 }
 
@@ -83,8 +83,9 @@ void fuzz_add_defaults(fuzz_feed *feed, const tenon_model *model)
         if (!given || !given->data || tn_elements_per_byte(given->dtype) != 1)
             continue;
         tenon_tensor tensor = make_tensor(given->dtype, given->rank, given->shape);
-        if (tensor.dtype)
-            memcpy(tensor.data, given->data, tn_tensor_bytes(&tensor));
+        if (!tensor.data)
+            continue;
+        memcpy(tensor.data, given->data, tn_tensor_bytes(&tensor));
         add(feed, tensor, given->name);
     }
 }

@@ -167,11 +167,9 @@ static void change_bytes(uint8_t *bytes, size_t size)
 {
     int64_t integer = pick_integer();
     float real = pick_real();
-    size_t width = (size_t)1 << pick(4);
-    if (size % 8 == 0 && pick(2))
-        width = 8;
+    size_t shift = size % 8 == 0 && pick(2) ? 3 : pick(4), width = (size_t)1 << shift;
     if (size >= width)
-        memcpy(bytes + pick(size / width) * width, width == 4 && pick(2) ? (void *)&real : &integer, width);
+        memcpy(bytes + pick(size >> shift) * width, width == 4 && pick(2) ? (void *)&real : &integer, width);
 }
 
 /* Gives a TensorProto another shape, and perhaps another type, with its old bytes over and over. */

@@ -222,6 +222,16 @@ def test_a_checkpoint_that_was_changed_is_refused(path, damage, error, phrase):
         tenon.Trainer(model.SerializeToString(), device="cpu")
 
 
+def test_the_state_of_a_frozen_weight_must_hold_floats_too(path):
+    trained("cpu").save(path)
+    model = onnx.load(path)
+    name = f"{OWN}first_moment/first.bias"
+    moment = next(each for each in model.graph.initializer if each.name == name)
+    moment.CopyFrom(numpy_helper.from_array(np.ones(1, np.complex64), name))
+    with pytest.raises(tenon.InvalidModelError, match="does not hold floats"):
+        tenon.Trainer(model.SerializeToString(), device="cpu", freeze="first.bias")
+
+
 def test_a_checkpoint_that_is_cut_short_anywhere_is_refused(path):
     trained("cpu", hidden=2, **EVERYTHING).save(path)
     content = path.read_bytes()

@@ -27,7 +27,7 @@ class Formula:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.shape = [
-            self.random.choice(sizes) for sizes in ([1, 3], [1, 5, 37], [8, 13, 24, 100, 1100])
+            self.random.choice(sizes) for sizes in ([1, 3], [1, 5, 37], [8, 13, 15, 24, 100, 1100])
         ]
         self.nodes, self.feed, self.weights, self.values = [], {}, {}, {}
         self.floats = [self.source(self.shape, np.float32)]

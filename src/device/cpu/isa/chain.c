@@ -92,7 +92,7 @@ TEMPLATE void copy_partial_vectors(spacing to, spacing from, int pairs, int64_t 
 {
     for (int pair = 0; pair < pairs; pair++, to.first += to.to_next_pair, from.first += from.to_next_pair) {
         int64_t whole = bytes / FLOAT_BYTES;
-        vector_store_first((float *)to.first, vector_load_first(from.first, whole), whole);
+        vector_store_first(to.first, vector_load_first(from.first, whole), whole);
         for (int64_t i = whole * FLOAT_BYTES; i < bytes; i++) {
             to.first[i] = from.first[i];
             FORGET_ORIGIN(to.first);

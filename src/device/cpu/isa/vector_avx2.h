@@ -112,7 +112,7 @@ TEMPLATE vector vector_load_first(const void *from, int64_t count)
     return _mm256_maskload_ps(from, first_lanes(count));
 }
 
-TEMPLATE void vector_store_first(float *to, vector value, int64_t count)
+TEMPLATE void vector_store_first(void *to, vector value, int64_t count)
 {
     _mm256_maskstore_ps(to, first_lanes(count), value);
 }

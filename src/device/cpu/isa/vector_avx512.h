@@ -127,7 +127,7 @@ TEMPLATE vector vector_load_first(const void *from, int64_t count)
     return _mm512_maskz_loadu_ps(first_lanes(count), from);
 }
 
-TEMPLATE void vector_store_first(float *to, vector value, int64_t count)
+TEMPLATE void vector_store_first(void *to, vector value, int64_t count)
 {
     _mm512_mask_storeu_ps(to, first_lanes(count), value);
 }

@@ -126,17 +126,17 @@ TEMPLATE vector vector_load_first(const void *from, int64_t count)
     return count & 2 ? vcombine_f32((float32x2_t)vld1_u8(from), last) : vcombine_f32(last, vdup_n_f32(0));
 }
 
-TEMPLATE void vector_store_first(float *to, vector value, int64_t count)
+TEMPLATE void vector_store_first(void *to, vector value, int64_t count)
 {
     if (count == LANES) {
-        vst1q_u8((void *)to, (uint8x16_t)value);
+        vst1q_u8(to, (uint8x16_t)value);
         return;
     }
     if (count & 2)
-        vst1_u8((void *)to, (uint8x8_t)vget_low_f32(value));
+        vst1_u8(to, (uint8x8_t)vget_low_f32(value));
     float single = count & 2 ? value[2] : value[0];
     if (count & 1)
-        memcpy(to + count - 1, &single, sizeof single);
+        memcpy((char *)to + (count - 1) * sizeof single, &single, sizeof single);
 }
 
 TEMPLATE void vector_store_low_halves(void *to, vector_bits bits)

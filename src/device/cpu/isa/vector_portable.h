@@ -130,11 +130,11 @@ TEMPLATE vector vector_load_first(const void *from, int64_t count)
     return (vector){lanes[0], lanes[1], lanes[2], lanes[3]};
 }
 
-TEMPLATE void vector_store_first(float *to, vector value, int64_t count)
+TEMPLATE void vector_store_first(void *to, vector value, int64_t count)
 {
     UNROLLED_FOR (int i = 0; i < LANES; i++)
         if (i < count)
-            to[i] = value[i];
+            memcpy((char *)to + i * sizeof(float), &(float){value[i]}, sizeof(float));
 }
 
 TEMPLATE vector_bits vector_load_halves(const void *from)

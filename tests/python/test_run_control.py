@@ -90,9 +90,11 @@ def test_terminate_ends_a_run_from_another_thread(device):
     for name in device, "reference":
         session, options = tenon.InferenceSession(COUNTING, name), tenon.RunOptions()
         assert count(session, 3, options) == [3, 6]
-        with soon(lambda o=options: setattr(o, "terminate", True)):
-            pytest.raises(tenon.CancelledError, count, session, FOREVER, options)
-        pytest.raises(tenon.CancelledError, count, session, 1, options)
+        terminating = soon(lambda o=options: setattr(o, "terminate", True))
+        with terminating, pytest.raises(tenon.CancelledError):
+            count(session, FOREVER, options)
+        with pytest.raises(tenon.CancelledError):
+            count(session, 1, options)
         assert count(session, 2) == [2, 4]
         options.terminate = False
         assert count(session, 4, options) == [4, 8]
@@ -178,7 +180,8 @@ def test_earlier_runs_take_none_of_the_limit(device):
     long, short = np.ones(32_000, np.float32), np.ones(2, np.float32)
     for x, z in (long, short), (short, long), (long, short):
         assert session.run(None, {"x": x, "z": z})[0] == len(long)
-    pytest.raises(tenon.OutOfMemoryError, session.run, None, {"x": long, "z": long})
+    with pytest.raises(tenon.OutOfMemoryError):
+        session.run(None, {"x": long, "z": long})
 
 
 @pytest.mark.filterwarnings("ignore:.*no GPU kernel")
@@ -211,7 +214,8 @@ def test_the_trainer_and_the_command_take_the_limit(tmp_path):
         wide = MatMul(x, w) square = MatMul(wide, across) across = Transpose(wide)
         bent = Sin(square) loss = ReduceSum<keepdims = 0>(bent) }""")
     trainer = tenon.Trainer(model, device="cpu", memory_limit="1MB")
-    pytest.raises(tenon.OutOfMemoryError, trainer.step, {"x": normal(1000, 1)})
+    with pytest.raises(tenon.OutOfMemoryError):
+        trainer.step({"x": normal(1000, 1)})
     assert np.isfinite(trainer.step({"x": normal(10, 1)}))
 
     (tmp_path / "model.onnx").write_bytes(model)

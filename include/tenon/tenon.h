@@ -53,9 +53,10 @@ typedef struct tenon_error {
 } tenon_error;
 
 /* Has this thread's later calls that compile, run, train or explain ask `is_cancelled` whether to stop; NULL
- * ends that. It is asked on this thread, before each kernel and all through a compilation, so it must be
- * quick. Once it gives anything but 0, the call fails with TENON_CANCELLED, which like any failure changes no
- * state and no weight. A kernel or an optimizer's update that has begun is finished first. */
+ * ends that. It is asked on this thread, before each kernel, every few milliseconds of a CPU's kernel and
+ * all through a compilation, so it must be quick. Once it gives anything but 0, the call fails with
+ * TENON_CANCELLED, which like any failure changes no state and no weight. A GPU's kernel or an optimizer's
+ * update that has begun is finished first. */
 TENON_API void tenon_set_cancel_check(int (*is_cancelled)(void *closure), void *closure);
 
 /* ---- Options ---- */

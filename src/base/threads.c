@@ -28,6 +28,9 @@
 #define CALLER_SPIN_NANOSECONDS 100000
 #define SPINS_PER_ROUND 64
 
+/* A caller that may be cancelled sleeps no longer than this at a time. */
+#define NAP_NANOSECONDS 10000000
+
 /* Each wake is a system call, so they spread down a tree, in which a share has this many below it. */
 #define WAKE_BRANCHES 4
 
@@ -130,13 +133,26 @@ static bool spin_until(const worker *self, condition *holds)
     return false;
 }
 
-/* Returns when it is woken, by which time the condition may no longer hold. */
-static void wait_for(worker *self, condition *holds)
+/* False if the alarm did not ring. */
+static bool nap(worker *self)
+{
+    struct timespec end;
+    clock_gettime(CLOCK_REALTIME, &end);
+    end.tv_sec += (end.tv_nsec + NAP_NANOSECONDS) / 1000000000;
+    end.tv_nsec = (end.tv_nsec + NAP_NANOSECONDS) % 1000000000;
+    return sem_timedwait(&self->alarm, &end) == 0;
+}
+
+/* Returns when it is woken, by which time the condition may no longer hold; or else after a nap, if it is to
+ * take only that. */
+static void wait_for(worker *self, condition *holds, bool only_naps)
 {
     if (spin_until(self, holds))
         return;
     self->is_asleep = true;
     if (holds(self) && atomic_exchange(&self->is_asleep, false))
+        return;
+    if (only_naps && (nap(self) || atomic_exchange(&self->is_asleep, false)))
         return;
     while (sem_wait(&self->alarm) != 0 && errno == EINTR) {
     }
@@ -163,7 +179,13 @@ static int64_t claim(worker *owner)
     return owner->unclaimed > 0 ? owner->unclaimed-- : 0;
 }
 
-static void run_share(tn_thread_pool *pool, int share, int worker_index)
+static bool is_dropped(tn_watch *watch)
+{
+    return watch && tn_is_cancelled(watch, 0);
+}
+
+/* Only the caller has a `watch`. */
+static void run_share(tn_thread_pool *pool, int share, int worker_index, tn_watch *watch)
 {
     worker *owner = &pool->workers[share];
     int64_t left = claim(owner), finished = 0;
@@ -176,30 +198,32 @@ static void run_share(tn_thread_pool *pool, int share, int worker_index)
     /* This falls to whoever starts a share, so that an absent owner leaves nobody asleep. */
     if (left == size)
         wake_below(pool, share, dealt.share_count);
-    for (; left > 0; left = claim(owner), finished++)
-        dealt.task(dealt.job, first + size - left, worker_index);
+    for (; left > 0; left = claim(owner), finished++) {
+        if (!is_dropped(watch))
+            dealt.task(dealt.job, first + size - left, worker_index);
+    }
     if (atomic_fetch_sub(&pool->unfinished, finished) == finished)
         wake(&pool->workers[0]);
 }
 
 /* Its own share, and then the others from its neighbour's on, so that the workers do not all make for the
  * same. It leaves alone those of a later job, in which it may have a share of its own to start with. */
-static void join_job(tn_thread_pool *pool, int index)
+static void join_job(tn_thread_pool *pool, int index, tn_watch *watch)
 {
     worker *workers = pool->workers;
     uint64_t number = workers[index].last_joined = workers[index].job_number;
     for (int share = index; share < pool->thread_count && workers[share].job_number == number; share++)
-        run_share(pool, share, index);
+        run_share(pool, share, index, watch);
     for (int share = 0; share < index && workers[share].job_number == number; share++)
-        run_share(pool, share, index);
+        run_share(pool, share, index, watch);
 }
 
 static void *serve(void *argument)
 {
     worker *self = argument;
     tn_thread_pool *pool = self->pool;
-    for (wait_for(self, is_needed); !pool->is_stopping; wait_for(self, is_needed))
-        join_job(pool, (int)(self - pool->workers));
+    for (wait_for(self, is_needed, false); !pool->is_stopping; wait_for(self, is_needed, false))
+        join_job(pool, (int)(self - pool->workers), NULL);
     return NULL;
 }
 
@@ -276,12 +300,24 @@ static void deal_shares(tn_thread_pool *pool, deal dealt)
     pool->workers[0].job_number = number;
 }
 
-void tn_parallel_for(tn_thread_pool *pool, int64_t task_count, tn_task *task, void *job)
+static void wait_for_job(tn_thread_pool *pool, tn_watch *watch, unsigned generation)
+{
+    /* A cancel check that forks leaves the child with no workers to wait for. */
+    while (!job_is_done(pool->workers)) {
+        bool may_yet_cancel = watch && watch->is_on && !tn_is_cancelled(watch, 0);
+        if (tn_process_generation() != generation)
+            return;
+        wait_for(pool->workers, job_is_done, may_yet_cancel);
+    }
+}
+
+void tn_watched_parallel_for(tn_thread_pool *pool, tn_watch *watch, int64_t task_count, tn_task *task,
+                             void *job)
 {
     unsigned generation = tn_process_generation();
-    if (task_count <= 1 || pool->thread_count == 1 ||
+    if (!pool || task_count <= 1 || pool->thread_count == 1 || is_dropped(watch) ||
         atomic_exchange(&pool->taken_in, generation) == generation) {
-        for (int64_t index = 0; index < task_count; index++)
+        for (int64_t index = 0; index < task_count && !is_dropped(watch); index++)
             task(job, index, 0);
         return;
     }
@@ -289,8 +325,13 @@ void tn_parallel_for(tn_thread_pool *pool, int64_t task_count, tn_task *task, vo
         start_workers(pool); /* however many start, they do the same tasks */
 
     deal_shares(pool, (deal){task, job, task_count, (int)tn_min(task_count, pool->started_count)});
-    join_job(pool, 0);
-    while (!job_is_done(pool->workers))
-        wait_for(pool->workers, job_is_done);
-    atomic_store_explicit(&pool->taken_in, 0, memory_order_release);
+    join_job(pool, 0, watch);
+    wait_for_job(pool, watch, generation);
+    if (tn_process_generation() == generation)
+        atomic_store_explicit(&pool->taken_in, 0, memory_order_release);
+}
+
+void tn_parallel_for(tn_thread_pool *pool, int64_t task_count, tn_task *task, void *job)
+{
+    tn_watched_parallel_for(pool, NULL, task_count, task, job);
 }

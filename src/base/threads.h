@@ -2,7 +2,7 @@
 #ifndef TN_BASE_THREADS_H
 #define TN_BASE_THREADS_H
 
-#include "base/error.h"
+#include "base/cancel.h"
 
 #define TN_MAX_THREADS 256
 
@@ -25,5 +25,11 @@ typedef void tn_task(void *job, int64_t index, int worker);
  * `worker` or on the order, and no task may wait for another. If the pool is serving another caller, the
  * calling thread does every task itself. In a forked child, the first job starts the workers again. */
 void tn_parallel_for(tn_thread_pool *pool, int64_t task_count, tn_task *task, void *job);
+
+/* The same, but the calling thread looks at `watch` between its tasks and while it waits, and once that is
+ * cancelled it drops the tasks that have not begun. A long task should look too. With no pool, the calling
+ * thread does every task. */
+void tn_watched_parallel_for(tn_thread_pool *pool, tn_watch *watch, int64_t task_count, tn_task *task,
+                             void *job);
 
 #endif

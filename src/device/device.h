@@ -24,6 +24,7 @@ typedef struct tn_frame {
     /* Each buffer's first element on the device, aligned to its type's size, except for constants on the
      * host. */
     void **buffers;
+    bool is_cancellable; /* a device that can may then abandon a step, and fail with TENON_CANCELLED */
 } tn_frame;
 
 /* The first index that a kernel found out of range. */

@@ -42,7 +42,8 @@ static void compile(void *argument)
     device->methods->prepare(device, plan, &c->sources);
 
     /* Every size is a constant, so the bindings need no table. */
-    c->frame = (tn_frame){plan, TN_NEW(&c->arena, tn_bindings, 1), tn_place_constants(&c->sources, plan)};
+    c->frame = (tn_frame){plan, TN_NEW(&c->arena, tn_bindings, 1), tn_place_constants(&c->sources, plan),
+                          c->arena.is_cancellable};
     for (int i = 0; i < plan->buffers.count; i++) {
         if (plan->buffers.items[i].kind == TN_BUFFER_OUTPUT)
             c->frame.buffers[i] = c->memory;
@@ -67,10 +68,11 @@ static tenon_status run(const tn_device_methods *methods, tn_stream *stream, con
     return status;
 }
 
-tenon_status tn_compute_formula(tn_device *device, tn_sizes *sizes, tn_value formula, void *memory,
+tenon_status tn_compute_formula(tn_device *device, const tn_plan *plan, tn_value formula, void *memory,
                                 tenon_error *error)
 {
-    computation c = {sizes, formula, memory, .sources.device = device};
+    computation c = {plan->sizes, formula, memory, .arena.is_cancellable = plan->arena->is_cancellable,
+                     .sources.device = device};
     tn_stream *stream = NULL;
     tenon_status status = tn_try(&c.arena, compile, &c, error);
     if (status == TENON_OK)

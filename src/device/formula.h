@@ -4,8 +4,9 @@
 
 #include "device/device.h"
 
-/* Writes its elements to `memory` on the device, and waits. `sizes` are those of the formula's graph. */
-tenon_status tn_compute_formula(tn_device *device, tn_sizes *sizes, tn_value formula, void *memory,
+/* Writes its elements to `memory` on the device, and waits. `plan` is the one being prepared, whose graph has
+ * the formula. */
+tenon_status tn_compute_formula(tn_device *device, const tn_plan *plan, tn_value formula, void *memory,
                                 tenon_error *error);
 
 #endif

@@ -123,11 +123,11 @@ static tenon_status make_form(tn_device *device, const tn_plan *plan, const tn_b
                                                       error)
                      : TENON_OK;
     if (!write)
-        return tn_compute_formula(device, plan->sizes, source, memory, error);
+        return tn_compute_formula(device, plan, source, memory, error);
 
     tn_block *elements;
     TN_CHECK(tn_pool_take_exactly(&device->pool, bytes, &elements, error));
-    tenon_status status = tn_compute_formula(device, plan->sizes, source, elements->memory, error);
+    tenon_status status = tn_compute_formula(device, plan, source, elements->memory, error);
     if (status == TENON_OK)
         status = write(closure, elements->memory, memory, error);
     tn_pool_give_back(elements);

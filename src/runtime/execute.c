@@ -261,7 +261,8 @@ static tenon_status launch(tenon_context *context, const tn_step *step, tenon_er
         if (tn_element_count(step->kernel->loop_count, extents) < 0)
             return tn_size_error(error, step->node->origin);
     }
-    tn_frame frame = {context->variant->plan, &context->bindings, context->buffers.items};
+    tn_frame frame = {context->variant->plan, &context->bindings, context->buffers.items,
+                      !context->ignores_cancelling};
     return context->device->methods->launch(context->stream, step, &frame, error);
 }
 

@@ -209,6 +209,77 @@ static void waiting_uses_no_processor_time(void **state)
     tn_thread_pool_free(pool);
 }
 
+/* ---- Cancelling ---- */
+
+typedef struct endless_job {
+    tn_watch watch;
+    atomic_bool worker_has_begun;
+    pid_t child; /* -1 until the check forks */
+} endless_job;
+
+/* The caller's task ends at once, so that it has to ask while it waits. */
+static void work_until_cancelled(void *argument, int64_t index, int worker)
+{
+    (void)index;
+    endless_job *job = argument;
+    if (worker > 0)
+        job->worker_has_begun = true;
+    while (worker > 0 ? !tn_is_cancelled(&job->watch, worker) : !job->worker_has_begun)
+        sleep_for(1);
+}
+
+static int has_a_worker_begun(void *job)
+{
+    return ((endless_job *)job)->worker_has_begun;
+}
+
+static int fork_once_a_worker_has_begun(void *argument)
+{
+    endless_job *job = argument;
+    if (job->worker_has_begun && job->child < 0)
+        job->child = fork();
+    return job->child > 0;
+}
+
+static void cancel_endless_job(tn_thread_pool *pool, endless_job *job, int (*check)(void *))
+{
+    tenon_set_cancel_check(check, job);
+    tn_start_watch(&job->watch, true);
+    tn_watched_parallel_for(pool, &job->watch, 2, work_until_cancelled, job);
+    tenon_set_cancel_check(NULL, NULL);
+}
+
+static void a_waiting_caller_cancels_its_workers_and_later_jobs(void **state)
+{
+    (void)state;
+    tn_thread_pool *pool = new_pool(2);
+    endless_job job = {0};
+    cancel_endless_job(pool, &job, has_a_worker_begun);
+    assert_int_equal(tn_watch_status(&job.watch, NULL), TENON_CANCELLED);
+
+    tally counted = {2};
+    tn_watched_parallel_for(pool, &job.watch, MOST_TASKS, count_run, &counted);
+    tn_start_watch(&job.watch, true);
+    tn_watched_parallel_for(pool, &job.watch, MOST_TASKS, count_run, &counted);
+    for (int i = 0; i < MOST_TASKS; i++)
+        assert_int_equal(counted.runs[i], 1);
+    tn_thread_pool_free(pool);
+}
+
+static void a_check_that_forks_cancels_the_childs_job(void **state)
+{
+    (void)state;
+    tn_thread_pool *pool = new_pool(2);
+    endless_job job = {.child = -1};
+    cancel_endless_job(pool, &job, fork_once_a_worker_has_begun);
+    if (job.child == 0)
+        _exit(tn_watch_status(&job.watch, NULL) != TENON_CANCELLED);
+    int status;
+    assert_int_equal(waitpid(job.child, &status, 0), job.child);
+    assert_int_equal(status, 0);
+    tn_thread_pool_free(pool);
+}
+
 /* ---- Affinity ---- */
 
 static void the_count_and_the_workers_keep_to_the_affinity(void **state)
@@ -349,6 +420,8 @@ int main(void)
         cmocka_unit_test(a_slow_task_holds_up_no_other),
         cmocka_unit_test(absent_workers_stall_no_job),
         cmocka_unit_test(waiting_uses_no_processor_time),
+        cmocka_unit_test(a_waiting_caller_cancels_its_workers_and_later_jobs),
+        cmocka_unit_test(a_check_that_forks_cancels_the_childs_job),
         cmocka_unit_test(the_count_and_the_workers_keep_to_the_affinity),
         cmocka_unit_test(a_child_uses_or_frees_a_pool_that_was_idle_or_in_a_job),
         cmocka_unit_test(a_fork_waits_for_a_brief_lock_and_not_for_a_long_one),

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "base/memory.h"
@@ -12,9 +13,12 @@
 #define LARGEST_ALLOCATION ((size_t)4 << 20)
 #define MEMORY_BUDGET ((size_t)64 << 20)
 #define MOST_STEPS 4000
+#define MOST_SECONDS 2
 
 size_t fuzz_accepted;
 static size_t budget;
+static int steps;
+static time_t deadline;
 
 static bool spend(size_t bytes)
 {
@@ -24,17 +28,18 @@ static bool spend(size_t bytes)
     return true;
 }
 
-/* A valid model may loop for ever. */
-static int is_out_of_steps(void *steps)
+/* A valid model may loop, or sum, for ever. So an input that times out is one that cannot be cancelled. */
+static int has_had_its_turn(void *unused)
 {
-    return ++*(int *)steps > MOST_STEPS;
+    (void)unused;
+    return ++steps > MOST_STEPS || time(NULL) > deadline;
 }
 
 void fuzz_start_trial(void)
 {
-    static int steps;
     steps = 0;
-    tenon_set_cancel_check(is_out_of_steps, &steps);
+    deadline = time(NULL) + MOST_SECONDS;
+    tenon_set_cancel_check(has_had_its_turn, NULL);
     budget = MEMORY_BUDGET;
     tn_set_allocation_gate(spend);
 }

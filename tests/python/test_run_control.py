@@ -100,6 +100,67 @@ def test_terminate_ends_a_run_from_another_thread(device):
         assert count(session, 4, options) == [4, 8]
 
 
+# In each, one kernel sums `n` ones that take no memory. A 0 in the shape of a or b stands for `n`.
+ENDLESS_KERNELS = {
+    "one row": ("y = ReduceSum(a)", [0], [1]),
+    "along rows": ("axes = Constant<value_ints = [1]>() y = ReduceSum(a, axes)", [100, 0], [1]),
+    "across rows": ("axes = Constant<value_ints = [0]>() y = ReduceSum(a, axes)", [0, 100], [1]),
+    "small product": ("y = MatMul(a, b)", [7, 0], [0, 9]),
+    "large product": ("y = MatMul(a, b)", [200, 0], [0, 200]),
+}
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("kind", ENDLESS_KERNELS)
+def test_ctrl_c_ends_a_cpu_kernel_in_its_middle(kind, threads):
+    nodes, *shapes = ENDLESS_KERNELS[kind]
+    ranks = [len(shape) for shape in shapes]
+    model = parse(f"""g (float x, int64[{ranks[0]}] a_shape, int64[{ranks[1]}] b_shape) => (y) {{
+        a = Expand(x, a_shape) b = Expand(x, b_shape) {nodes} }}""")
+    session = tenon.InferenceSession(model, "cpu", threads=threads, memory_limit="64MB")
+
+    def sums(n):
+        a_shape, b_shape = (i64([size or n for size in shape]) for shape in shapes)
+        return session.run(None, {"x": f32(1), "a_shape": a_shape, "b_shape": b_shape})[0]
+
+    assert np.all(sums(1000) == 1000)
+    with pytest.raises(KeyboardInterrupt), soon(press_ctrl_c):
+        sums(FOREVER)
+    assert np.all(sums(100_000) == 100_000)
+
+
+@pytest.mark.parametrize("queries", [1, 64])
+def test_ctrl_c_ends_attention_to_endless_keys(queries):
+    model = parse("""g (float[1, 1, Q, 8] q, float[8] row, int64[4] shape) => (y) {
+        keys = Expand(row, shape) across = Transpose<perm = [0, 1, 3, 2]>(keys)
+        scores = MatMul(q, across) weights = Softmax(scores) y = MatMul(weights, keys) }""")
+    session = tenon.InferenceSession(model, "cpu", threads=2, memory_limit="64MB")
+    feed = {"q": normal(1, 1, queries, 8), "row": f32(range(8))}
+    with pytest.raises(KeyboardInterrupt), soon(press_ctrl_c):
+        session.run(None, feed | {"shape": i64([1, 1, FOREVER, 8])})
+    (y,) = session.run(None, feed | {"shape": i64([1, 1, 100, 8])})
+    np.testing.assert_allclose(y, np.broadcast_to(feed["row"], y.shape), rtol=1e-5)
+
+
+def test_ctrl_c_ends_an_endless_sum_of_weights():
+    model = parse(f"""g (float x) => (slow, quick)
+        <float[1, 3] w = {{1, 2, 3}}, int64[2] shape = {{{FOREVER}, 3}}> {{
+        wide = Expand(w, shape) total = ReduceSum(wide) slow = Mul(x, total) quick = Neg(x) }}""")
+    session = tenon.InferenceSession(model, "cpu")
+    with pytest.raises(KeyboardInterrupt), soon(press_ctrl_c):
+        session.run(["slow"], {"x": f32(1)})
+    assert session.run(["quick"], {"x": f32(1)})[0] == -1
+
+
+def test_ctrl_c_in_a_kernel_of_a_training_step_changes_nothing():
+    model = parse("""g (int64[2] shape) => (float loss) <float[1, 2] w = {1, 2}> {
+        wide = Expand(w, shape) loss = ReduceSum<keepdims = 0>(wide) }""")
+    trainer = tenon.Trainer(model, optimizer=tenon.SGD(lr=0.25), device="cpu")
+    with pytest.raises(KeyboardInterrupt), soon(press_ctrl_c):
+        trainer.step({"shape": i64([FOREVER, 2])})
+    assert [trainer.step({"shape": i64([2, 2])}) for _ in range(2)] == [6, 4]
+
+
 def test_ctrl_c_ends_a_loop_and_leaves_the_state(device):
     session = tenon.InferenceSession(COUNTING, device, state={"x": "y"})
     session.run(None, {"n": i64(3), "x": f32([0, 0])})

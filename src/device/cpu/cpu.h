@@ -28,7 +28,7 @@ typedef struct tn_cpu_stream {
 typedef struct tn_cpu_kernel tn_cpu_kernel;
 
 tn_cpu_kernel *tn_cpu_prepare_kernel(const tn_cpu *cpu, tn_arena *arena, const tn_kernel *kernel);
-bool tn_cpu_bind_kernel(const tn_cpu *cpu, const tn_cpu_kernel *kernel, const tn_frame *frame,
+bool tn_cpu_bind_kernel(tn_cpu_stream *stream, const tn_cpu_kernel *kernel, const tn_frame *frame,
                         tn_scratch *scratch, tn_bound_script *out_bound);
 /* False if the kernel has no chain, or this run has no use for it. */
 bool tn_cpu_bind_chain(const tn_cpu *cpu, const tn_cpu_kernel *kernel, const tn_frame *frame,

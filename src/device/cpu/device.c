@@ -80,9 +80,10 @@ static bool run_heavy(tn_cpu_stream *stream, const tn_step *step, const tn_frame
 static tenon_status launch(tn_stream *opaque, const tn_step *step, const tn_frame *frame, tenon_error *error)
 {
     tn_cpu_stream *stream = (tn_cpu_stream *)opaque;
+    tn_start_watch(&stream->team.watch, frame->is_cancellable);
     bool ran = step->kind == TN_STEP_KERNEL ? tn_cpu_run_kernel(stream, step->prepared, frame)
                                             : run_heavy(stream, step, frame);
-    return ran ? TENON_OK : tn_out_of_memory(error);
+    return ran ? tn_watch_status(&stream->team.watch, error) : tn_out_of_memory(error);
 }
 
 static tenon_status take_fault(tn_stream *opaque, tn_fault *out_fault, tenon_error *error)

@@ -136,7 +136,7 @@ static bool attend(tn_cpu_stream *stream, const tn_step *step, const tn_frame *f
     score_bias bias;
     tn_size_values(frame->bindings, step->bias_dims, 4, bias.dims);
     attention.bias = (tn_score_bias){bias_rows, &bias, bias.dims[1] != 1, bias.dims[2] != 1};
-    if (!tn_cpu_bind_kernel(stream->cpu, prepared->bias, frame, &stream->bias_scratch, &bias.bound) ||
+    if (!tn_cpu_bind_kernel(stream, prepared->bias, frame, &stream->bias_scratch, &bias.bound) ||
         !run_attention(stream, step, frame, &attention))
         return false;
     tn_collect_fault(&bias.bound, tn_thread_count(stream->team.pool), &stream->fault);
@@ -165,7 +165,7 @@ bool tn_cpu_run_heavy(tn_cpu_stream *stream, const tn_step *step, const tn_frame
         return run(stream, step, frame, tn_chain_sink(&chain));
 
     tn_bound_script epilogue;
-    if (!tn_cpu_bind_kernel(stream->cpu, prepared->epilogue, frame, &stream->kernel_scratch, &epilogue) ||
+    if (!tn_cpu_bind_kernel(stream, prepared->epilogue, frame, &stream->kernel_scratch, &epilogue) ||
         !run(stream, step, frame, sink_of(&epilogue)))
         return false;
     tn_collect_fault(&epilogue, tn_thread_count(stream->team.pool), &stream->fault);

@@ -24,8 +24,14 @@
 /* Slots a multiple of 4 KiB apart would compete for the same lines of the cache. */
 #define SLOT_STAGGER 320
 
+/* A block may be a single element, which takes less time than a look at the watch. */
+#define BLOCKS_BETWEEN_LOOKS 64
+
 typedef struct worker {
     const tn_bound_script *bound;
+    int index;
+    unsigned blocks_begun;
+    bool is_cancelled;
     int64_t coordinates[TN_MAX_LOOPS]; /* of the block's first point */
     int64_t point;                     /* its number */
     const float *results;
@@ -76,12 +82,14 @@ static int64_t bytes_before_slots(const tn_script *script)
 }
 
 bool tn_bind_script(tn_bound_script *bound, const tn_script *script, const tn_block_routines *routines,
-                    const tn_frame *frame, int worker_count, tn_scratch *scratch)
+                    const tn_frame *frame, tn_team *team, tn_scratch *scratch)
 {
+    int worker_count = tn_thread_count(team->pool);
     const tn_kernel *kernel = script->kernel;
     bool across = script->sweep == TN_SWEEP_ACROSS_ROWS;
     bound->script = script;
     bound->routines = routines;
+    bound->watch = &team->watch;
     bound->stream_count = 0;
     bound->loop_count = (int)tn_max(kernel->loop_count, 1);
     bound->outer_count = kernel->loop_count - script->row_loop_count;
@@ -399,7 +407,7 @@ static worker *enter(tn_bound_script *bound, int index)
     worker *w = worker_at(bound, index);
     if (!bound->started[index]) {
         bound->started[index] = true;
-        *w = (worker){bound, .cells = (tn_scalar *)(w + 1),
+        *w = (worker){bound, index, .cells = (tn_scalar *)(w + 1),
                       .slots = (char *)w + bytes_before_slots(bound->script)};
         w->values = (const void **)(w->cells + bound->script->value_count);
         w->values[TN_NO_VALUE] = NULL;
@@ -408,10 +416,17 @@ static worker *enter(tn_bound_script *bound, int index)
     return w;
 }
 
+static bool may_go_on(worker *w)
+{
+    if (++w->blocks_begun % BLOCKS_BETWEEN_LOOKS == 0)
+        w->is_cancelled = tn_is_cancelled(w->bound->watch, w->index);
+    return !w->is_cancelled;
+}
+
 static void sweep_along_row(worker *w, const tn_stage *stage, int64_t row, int64_t column, int64_t end)
 {
     const tn_bound_script *bound = w->bound;
-    for (int64_t count; column < end && stage->elements.count; column += count) {
+    for (int64_t count; column < end && stage->elements.count && may_go_on(w); column += count) {
         count = tn_min(end - column, bound->block_size);
         seek(w, bound->outer_count, bound->loop_count, column);
         w->point = row * bound->columns + column;
@@ -438,7 +453,7 @@ void tn_run_points(tn_bound_script *bound, int index, int64_t first, int64_t cou
     const tn_stage *stage = bound->script->stages;
     w->results = results;
     w->out = out;
-    for (int64_t row = first / bound->columns, column = first % bound->columns; count > 0;
+    for (int64_t row = first / bound->columns, column = first % bound->columns; count > 0 && may_go_on(w);
          row++, column = 0) {
         int64_t length = tn_min(count, bound->columns - column);
         go_to_row(w, row);
@@ -450,7 +465,7 @@ void tn_run_points(tn_bound_script *bound, int index, int64_t first, int64_t cou
 
 static void sweep_across_rows(worker *w, const tn_stage *stage, int64_t count)
 {
-    for (int64_t column = 0; column < w->bound->columns && stage->elements.count; column++) {
+    for (int64_t column = 0; column < w->bound->columns && stage->elements.count && may_go_on(w); column++) {
         seek(w, w->bound->outer_count, w->bound->loop_count, column);
         if (w->bound->stream_count)
             plan_fetches(w, stage, count);
@@ -467,6 +482,9 @@ void tn_run_rows(tn_bound_script *bound, int index, int64_t first, int64_t count
         int64_t block_count = across ? tn_min(first + count - row, bound->block_size) : bound->block_size;
         go_to_row(w, row);
         for (const tn_stage *stage = script->stages; stage < script->stages + script->stage_count; stage++) {
+            /* An unfinished total must reach no later stage, which may take it for an index. */
+            if (!may_go_on(w))
+                return;
             run_calls(w, &stage->row, block_count);
             if (across)
                 sweep_across_rows(w, stage, block_count);

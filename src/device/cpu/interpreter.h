@@ -25,6 +25,7 @@ typedef struct tn_stream_place {
 typedef struct tn_bound_script {
     const tn_script *script;
     const tn_block_routines *routines;
+    tn_watch *watch;
     int loop_count, outer_count;
     int64_t extents[TN_MAX_LOOPS];
     int64_t rows, columns;
@@ -41,7 +42,7 @@ typedef struct tn_bound_script {
 /* `scratch` holds the places and every worker's values, until it is next used. False if there is no memory.
  */
 bool tn_bind_script(tn_bound_script *bound, const tn_script *script, const tn_block_routines *routines,
-                    const tn_frame *frame, int worker_count, tn_scratch *scratch);
+                    const tn_frame *frame, tn_team *team, tn_scratch *scratch);
 
 /* Whether the elements of a place are adjacent, in the order of the points. */
 bool tn_strides_follow_points(int loop_count, const int64_t *extents, const int64_t *strides);

@@ -52,7 +52,7 @@ static bool run_as_chain(tn_cpu_stream *stream, const tn_cpu_kernel *kernel, con
     bool by_squares = job.bound.cross_loop >= 0;
     job.total = by_squares ? tn_count_chain_squares(&job.bound) : job.total;
     job.per_task = tn_round_up(tn_divide_up(job.total, tasks), by_squares ? 1 : TN_ALIGNMENT);
-    tn_parallel_for(stream->team.pool, tn_divide_up(job.total, job.per_task), run_chain_range, &job);
+    tn_share_tasks(&stream->team, tn_divide_up(job.total, job.per_task), run_chain_range, &job);
     return true;
 }
 
@@ -93,7 +93,7 @@ static bool run_in_pieces(tn_cpu_stream *stream, loop_job *job, int64_t tasks)
         return false;
     job->pieces.totals = (tn_scalar *)stream->team.scratch.memory;
     for (; job->pieces.stage < script->stage_count; job->pieces.stage++)
-        tn_parallel_for(stream->team.pool, tasks, run_piece, job);
+        tn_share_tasks(&stream->team, tasks, run_piece, job);
     return true;
 }
 
@@ -112,7 +112,7 @@ bool tn_cpu_run_kernel(tn_cpu_stream *stream, const tn_cpu_kernel *kernel, const
         return true;
     loop_job job;
     tn_bound_script *bound = &job.bound;
-    if (!tn_cpu_bind_kernel(stream->cpu, kernel, frame, &stream->kernel_scratch, bound))
+    if (!tn_cpu_bind_kernel(stream, kernel, frame, &stream->kernel_scratch, bound))
         return false;
     bool reduces = bound->script->kernel->reduced_count > 0;
     job.total = reduces ? bound->rows : bound->rows * bound->columns;
@@ -134,7 +134,7 @@ bool tn_cpu_run_kernel(tn_cpu_stream *stream, const tn_cpu_kernel *kernel, const
         /* Whole cache lines, so that threads do not write to the same one. */
         bool by_row = reduces && !across;
         job.per_task = tn_round_up(tn_divide_up(job.total, tasks), by_row ? 1 : TN_ALIGNMENT);
-        tn_parallel_for(stream->team.pool, tn_divide_up(job.total, job.per_task), run_range, &job);
+        tn_share_tasks(&stream->team, tn_divide_up(job.total, job.per_task), run_range, &job);
     }
     tn_collect_fault(bound, threads, &stream->fault);
     return true;

@@ -139,6 +139,6 @@ bool tn_cpu_sort(tn_cpu_stream *stream, const tn_step *step, const tn_frame *fra
     if (!tn_scratch_reserve(&stream->team.scratch, (size_t)(workers * 2 * job.capacity) * sizeof(entry)))
         return false;
     job.shortlists = (entry *)stream->team.scratch.memory;
-    tn_parallel_for(stream->team.pool, task_count, sort_rows, &job);
+    tn_share_tasks(&stream->team, task_count, sort_rows, &job);
     return true;
 }

@@ -125,11 +125,11 @@ static const tn_script *choose_script(const tn_cpu_kernel *prepared, tn_bindings
     return columns <= LONGEST_WHOLE_ROW ? prepared->whole_rows : prepared->along_rows;
 }
 
-bool tn_cpu_bind_kernel(const tn_cpu *cpu, const tn_cpu_kernel *kernel, const tn_frame *frame,
+bool tn_cpu_bind_kernel(tn_cpu_stream *stream, const tn_cpu_kernel *kernel, const tn_frame *frame,
                         tn_scratch *scratch, tn_bound_script *out_bound)
 {
-    return tn_bind_script(out_bound, choose_script(kernel, frame->bindings), cpu->blocks, frame,
-                          tn_thread_count(cpu->pool), scratch);
+    return tn_bind_script(out_bound, choose_script(kernel, frame->bindings), stream->cpu->blocks, frame,
+                          &stream->team, scratch);
 }
 
 bool tn_cpu_bind_chain(const tn_cpu *cpu, const tn_cpu_kernel *kernel, const tn_frame *frame,

@@ -18,6 +18,12 @@ void tn_scratch_free(tn_scratch *scratch);
 typedef struct tn_team {
     tn_thread_pool *pool;
     tn_scratch scratch; /* for the heavy routine that is running, to divide as it likes */
+    tn_watch watch;     /* once it is cancelled, a kernel may leave any of its work undone */
 } tn_team;
+
+static inline void tn_share_tasks(tn_team *team, int64_t task_count, tn_task *task, void *job)
+{
+    tn_watched_parallel_for(team->pool, &team->watch, task_count, task, job);
+}
 
 #endif

@@ -146,6 +146,8 @@ static void attend_panel(void *argument, int64_t index, int worker)
                             .c = sums,
                             .c_stride = PANEL_WIDTH};
     for (tn_span keys = next_tile(&p, 0); keys.count > 0; keys = next_tile(&p, keys.first + keys.count)) {
+        if (is_cancelled(&job->rooms, worker))
+            return;
         score.rows = sum.depth = keys.count;
         score.a = matrix_with_float_rows(matrix_from(k, keys.first, 0), keys.count, a->key_size, widened);
         tn_multiply_panel(&score);

@@ -218,6 +218,8 @@ static void attend_split(void *argument, int64_t task, int worker)
                      .portion = tn_divide_up(TILE_KEYS, portions)};
     for (int64_t key = split.first, end = key + split.count; key < end; key += TILE_KEYS) {
         tn_span keys = {key, tn_min(end - key, TILE_KEYS)};
+        if (is_cancelled(&job->rooms, worker))
+            return;
         if (!tile_shows(job, bias, keys))
             continue;
         ahead.next = key + keys.count;
@@ -281,7 +283,7 @@ bool tn_attend_few_queries(const tn_attention *a, tn_team *team)
         run_tasks(team, threads, a->batch, prepare_shared_bias, &job);
     run_tasks(team, threads, groups * job.splits, attend_split, &job);
     if (job.splits > 1)
-        for (int64_t index = 0; index < groups; index++)
+        for (int64_t index = 0; index < groups && !is_cancelled(&job.rooms, 0); index++)
             deliver_group(&job, index, 0);
     return true;
 }

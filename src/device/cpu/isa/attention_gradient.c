@@ -358,7 +358,7 @@ static void differentiate_head(void *argument, int64_t task, int worker)
     }
 
     /* Blocks are dealt back and forth, which evens out a causal mask. */
-    for (int64_t block = 0; block < job->wave.count; block++)
+    for (int64_t block = 0; block < job->wave.count && !is_cancelled(&job->rooms, worker); block++)
         if (split == (block / splits % 2 ? splits - 1 - block % splits : block % splits))
             differentiate_block(job, head, block, sums, worker);
     if (splits == 1 && job->wave.first + job->wave.count == job->blocks)

@@ -259,7 +259,8 @@ static void run_task(void *argument, int64_t index, int worker)
               (item * gemm->m + rows.first) * gemm->n + columns.first,
               tn_divide_up(columns.count, job->pass_columns),
               tn_divide_up(gemm->k, job->depth)};
-    for (int64_t i = 0, count = t.column_blocks * t.steps; i < count; i++) {
+    for (int64_t i = 0, count = t.column_blocks * t.steps; i < count && !is_cancelled(&job->rooms, worker);
+         i++) {
         bool is_last = i + 1 == count;
         pass current = pass_at(&t, i), next = pass_at(&t, is_last ? i : i + 1);
         run_pass(&t, &current, is_last ? NULL : &next);

@@ -240,7 +240,7 @@ static void sum_and_deliver_by_strips(const product_job *job, const tn_product_b
     const tn_product *p = job->product;
     float *panels = worker_room(&job->rooms, worker, job->panels);
     dotted_columns dotted;
-    for (int64_t first = 0; first < p->k; first += job->depth) {
+    for (int64_t first = 0; first < p->k && !is_cancelled(&job->rooms, worker); first += job->depth) {
         tn_span step = step_at(job, first), next_step = step_at(job, first + step.count);
         p->pack_b(p->source, block, step, panels, job->panel_stride);
         extract_dotted_columns(&dotted, panels, job->panel_stride, block->columns.count, step.count);

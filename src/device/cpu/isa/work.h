@@ -20,12 +20,7 @@ static inline int threads_for(const tn_team *team, double multiply_adds)
 
 static inline void run_tasks(tn_team *team, int threads, int64_t count, tn_task *task, void *job)
 {
-    if (threads > 1) {
-        tn_parallel_for(team->pool, count, task, job);
-        return;
-    }
-    for (int64_t index = 0; index < count; index++)
-        task(job, index, 0);
+    tn_watched_parallel_for(threads > 1 ? team->pool : NULL, &team->watch, count, task, job);
 }
 
 typedef struct tn_span {
@@ -47,6 +42,7 @@ static inline tn_span even_part(int64_t total, int64_t unit, int64_t parts, int6
 typedef struct tn_rooms {
     int64_t shared_bytes, worker_bytes;
     char *memory;
+    tn_watch *watch;
 } tn_rooms;
 
 static inline int64_t claim_bytes(int64_t *total, int64_t count, int64_t bytes_each)
@@ -68,7 +64,14 @@ static inline bool reserve_rooms(tn_rooms *rooms, tn_team *team, int threads)
     if (!tn_scratch_reserve(&team->scratch, (size_t)bytes))
         return false;
     rooms->memory = team->scratch.memory;
+    rooms->watch = &team->watch;
     return true;
+}
+
+/* For a task whose length its scratch memory does not bound, as when it sums along a broadcast axis. */
+static inline bool is_cancelled(const tn_rooms *rooms, int worker)
+{
+    return tn_is_cancelled(rooms->watch, worker);
 }
 
 static inline void *shared_room(const tn_rooms *rooms, int64_t offset)

@@ -195,6 +195,38 @@ static void check_tensor_types(tenon_trainer *trainer)
     }
 }
 
+static void check_name(tn_arena *arena, const char *name)
+{
+    if (tn_is_checkpoint_name(name))
+        tn_raise(arena, TENON_INVALID_MODEL,
+                 "the model has a value \"%.300s\", but names that start with \"" TN_CHECKPOINT
+                 "\" are kept for a "
+                 "checkpoint's training state; rename it",
+                 name);
+}
+
+static void check_interface_names(tn_arena *arena, const tn_onnx_graph *graph)
+{
+    for (int i = 0; i < graph->input_count; i++)
+        check_name(arena, graph->inputs[i].info.name);
+    for (int i = 0; i < graph->output_count; i++)
+        check_name(arena, graph->outputs[i].info.name);
+}
+
+/* Saving drops the tensors that have such names and adds others, so the graph may neither read nor define
+ * one. */
+static void check_node_names(void *arena, const tn_onnx_node *node)
+{
+    for (int i = 0; i < node->input_count; i++)
+        check_name(arena, node->inputs[i]);
+    for (int i = 0; i < node->output_count; i++)
+        check_name(arena, node->outputs[i]);
+    for (int i = 0; i < node->attribute_count; i++) {
+        if (node->attributes[i].graph)
+            check_interface_names(arena, node->attributes[i].graph);
+    }
+}
+
 /* A weight that was frozen until now has no state, and starts with zeros. */
 static void find_sources(void *argument)
 {
@@ -202,6 +234,8 @@ static void find_sources(void *argument)
     tenon_trainer *trainer = job->trainer;
     const tn_onnx_graph *graph = &trainer->model->graph;
     tn_map tensors = {0};
+    check_interface_names(&trainer->arena, graph);
+    tn_visit_nodes(graph, check_node_names, &trainer->arena);
     if (is_checkpoint(trainer->model)) {
         read_progress(trainer);
         check_tensor_count(trainer);

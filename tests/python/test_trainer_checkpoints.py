@@ -222,6 +222,38 @@ def test_a_checkpoint_that_was_changed_is_refused(path, damage, error, phrase):
         tenon.Trainer(model.SerializeToString(), device="cpu")
 
 
+MOMENT = f"{OWN}first_moment/first.bias"
+
+
+def add_node(model, op_type, inputs, output, **attributes):
+    model.graph.node.append(onnx.helper.make_node(op_type, inputs, [output], **attributes))
+
+
+def return_a_moment_from_a_branch(model):
+    branch = onnx.helper.make_graph([], "branch", [], [onnx.ValueInfoProto(name=MOMENT)])
+    add_node(model, "Constant", [], "yes", value=numpy_helper.from_array(np.array(True)))
+    add_node(model, "If", ["yes"], "spare", then_branch=branch, else_branch=branch)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda m: add_node(m, "Neg", [MOMENT], "spare"),
+        lambda m: add_node(m, "Neg", ["first.bias"], f"{OWN}gradient/first.bias"),
+        lambda m: m.graph.input.append(onnx.helper.make_tensor_value_info(MOMENT, 1, None)),
+        lambda m: m.graph.output.add(name=MOMENT),
+        return_a_moment_from_a_branch,
+    ],
+    ids=["read", "defined", "input", "output", "captured"],
+)
+def test_a_graph_may_not_use_the_names_of_training_state(path, use):
+    trained("cpu").save(path)
+    model = onnx.load(path)
+    use(model)
+    with pytest.raises(tenon.InvalidModelError, match="kept for a checkpoint"):
+        tenon.Trainer(model.SerializeToString(), device="cpu", loss="y")
+
+
 def test_the_state_of_a_frozen_weight_must_hold_floats_too(path):
     trained("cpu").save(path)
     model = onnx.load(path)

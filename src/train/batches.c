@@ -91,8 +91,8 @@ static tenon_status accumulate(tenon_trainer *trainer, batch *b, tn_vector desti
     }
     if (destination == TN_BATCH_GRADIENTS)
         TN_CHECK(tn_add_batch_gradients(trainer, error));
-    trainer->progress.batches++;
-    trainer->progress.pending_batches++;
+    tn_count_up(&trainer->progress.batches);
+    trainer->progress.pending_batches += trainer->progress.pending_batches < TN_MOST_PENDING_BATCHES;
     trainer->progress.loss = loss_of(trainer, b);
     if (isfinite(trainer->progress.loss)) {
         tn_block *old = trainer->vectors[TN_STATISTICS];

@@ -45,14 +45,14 @@ static const struct {
     int64_t least, most;
 } numbers[NUMBER_COUNT] = {
     {TN_CHECKPOINT "format", 1, INT64_MAX},
-    {TN_CHECKPOINT "batches", 0, INT64_MAX / 2},
-    {TN_CHECKPOINT "steps", 0, INT64_MAX / 2},
-    {TN_CHECKPOINT "skipped_steps", 0, INT64_MAX / 2},
-    {TN_CHECKPOINT "pending_batches", 0, INT32_MAX - 1},
+    {TN_CHECKPOINT "batches", 0, TN_MOST_COUNTED},
+    {TN_CHECKPOINT "steps", 0, TN_MOST_COUNTED},
+    {TN_CHECKPOINT "skipped_steps", 0, TN_MOST_COUNTED},
+    {TN_CHECKPOINT "pending_batches", 0, TN_MOST_PENDING_BATCHES},
     {TN_CHECKPOINT "moments", 0, 2},
     {TN_CHECKPOINT "tensors", 0, INT32_MAX},
     {TN_CHECKPOINT "loss_scale_exponent", -64, 64},
-    {TN_CHECKPOINT "steps_at_loss_scale", 0, INT64_MAX / 2},
+    {TN_CHECKPOINT "steps_at_loss_scale", 0, TN_MOST_COUNTED},
 };
 
 static const char *state_name(tn_arena *arena, tn_vector vector, const tn_variable *variable)

@@ -228,7 +228,8 @@ tenon_status tn_rehearse_update(tenon_trainer *trainer, tenon_error *error)
 
 static void adjust_loss_scale(tenon_trainer *trainer, bool overflowed)
 {
-    if (overflowed || ++trainer->steps_at_scale >= trainer->settings.loss_scale_steps) {
+    tn_count_up(&trainer->steps_at_scale);
+    if (overflowed || trainer->steps_at_scale >= trainer->settings.loss_scale_steps) {
         int64_t exponent = trainer->scale_exponent + (overflowed ? -1 : 1);
         trainer->scale_exponent = tn_min(tn_max(exponent, SMALLEST_SCALE_EXPONENT), LARGEST_SCALE_EXPONENT);
         trainer->steps_at_scale = 0;
@@ -253,10 +254,11 @@ tenon_status tenon_trainer_update(tenon_trainer *trainer, tenon_error *error)
     if (isfinite(norm))
         TN_CHECK(update_weights(trainer, rate, factor, error));
 
-    progress->steps++;
+    tn_count_up(&progress->steps);
     progress->pending_batches = 0;
     progress->skipped_last_step = !isfinite(norm);
-    progress->skipped_steps += progress->skipped_last_step;
+    if (progress->skipped_last_step)
+        tn_count_up(&progress->skipped_steps);
     progress->gradient_norm = norm;
     progress->learning_rate = rate;
     if (progress->scales_loss)

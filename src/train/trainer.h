@@ -188,6 +188,15 @@ const tenon_option *tn_saved_options(tenon_trainer *trainer);
 /* Gives the variables their first values, and takes on a checkpoint's state. */
 tenon_status tn_load_state(tenon_trainer *trainer, tenon_error *error);
 
+/* The counts stop at the most that a checkpoint may hold, so that whatever is saved opens again. */
+#define TN_MOST_COUNTED (INT64_MAX / 2)
+#define TN_MOST_PENDING_BATCHES (INT32_MAX - 1)
+
+static inline void tn_count_up(int64_t *count)
+{
+    *count += *count < TN_MOST_COUNTED;
+}
+
 static inline bool tn_is_checkpoint_name(const char *name)
 {
     return strncmp(name, TN_CHECKPOINT, strlen(TN_CHECKPOINT)) == 0;

@@ -222,6 +222,19 @@ def test_a_checkpoint_that_was_changed_is_refused(path, damage, error, phrase):
         tenon.Trainer(model.SerializeToString(), device="cpu")
 
 
+def test_counts_stop_at_the_most_that_a_checkpoint_holds(path):
+    trained("cpu").save(path)
+    model, most = onnx.load(path), 2**62 - 1
+    for key, count in ("batches", most), ("steps", most), ("pending_batches", 2**31 - 2):
+        set_metadata(model, key, str(count))
+    trainer = tenon.Trainer(model.SerializeToString(), device="cpu")
+    for act in lambda: trainer.accumulate(batch(9)), trainer.update:
+        act()
+        trainer.save(path)
+        progress = tenon.Trainer(path, device="cpu").progress
+        assert (progress.batches, progress.steps) == (most, most)
+
+
 MOMENT = f"{OWN}first_moment/first.bias"
 
 

@@ -1,8 +1,6 @@
 /* Every mutex is on one list, which the handlers of pthread_atfork() walk. */
 #include "base/mutex.h"
 
-#include <time.h>
-
 #define NANOSECONDS_IN_A_SECOND 1000000000
 
 static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -74,13 +72,19 @@ void tn_mutex_finish(tn_mutex *mutex)
     pthread_mutex_destroy(&mutex->lock);
 }
 
-int tn_lock_within(tn_mutex *mutex, long nanoseconds)
+struct timespec tn_deadline_after(long nanoseconds)
 {
     struct timespec end;
     clock_gettime(CLOCK_REALTIME, &end);
     end.tv_nsec += nanoseconds;
     end.tv_sec += end.tv_nsec / NANOSECONDS_IN_A_SECOND;
     end.tv_nsec %= NANOSECONDS_IN_A_SECOND;
+    return end;
+}
+
+int tn_lock_within(tn_mutex *mutex, long nanoseconds)
+{
+    struct timespec end = tn_deadline_after(nanoseconds);
     return pthread_mutex_timedlock(&mutex->lock, &end);
 }
 

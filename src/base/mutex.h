@@ -6,6 +6,7 @@
 #define TN_BASE_MUTEX_H
 
 #include <pthread.h>
+#include <time.h>
 
 typedef enum tn_mutex_kind {
     /* A fork waits for the holder, who calls nothing else here but to unlock. */
@@ -34,6 +35,9 @@ static inline void tn_unlock(tn_mutex *mutex)
 {
     pthread_mutex_unlock(&mutex->lock);
 }
+
+/* The end of a wait, as timed locks and semaphores take it. */
+struct timespec tn_deadline_after(long nanoseconds);
 
 /* For a long mutex. Returns 0 if it took it, ETIMEDOUT, or EDEADLK if this thread already holds it. */
 int tn_lock_within(tn_mutex *mutex, long nanoseconds);

@@ -136,10 +136,7 @@ static bool spin_until(const worker *self, condition *holds)
 /* False if the alarm did not ring. */
 static bool nap(worker *self)
 {
-    struct timespec end;
-    clock_gettime(CLOCK_REALTIME, &end);
-    end.tv_sec += (end.tv_nsec + NAP_NANOSECONDS) / 1000000000;
-    end.tv_nsec = (end.tv_nsec + NAP_NANOSECONDS) % 1000000000;
+    struct timespec end = tn_deadline_after(NAP_NANOSECONDS);
     return sem_timedwait(&self->alarm, &end) == 0;
 }
 

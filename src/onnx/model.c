@@ -1,6 +1,9 @@
 /* A model's lifetime, and the public API's questions about it. */
 #include "onnx/model.h"
 
+#include "base/integer.h"
+#include "base/tensor.h"
+
 tenon_status tn_model_create(tenon_model *parent, tenon_model **out_model, tenon_error *error)
 {
     tenon_model *model = *out_model = tn_allocate_zeroed(sizeof *model);
@@ -28,6 +31,12 @@ void tenon_model_free(tenon_model *model)
     tn_free(model->copy);
     tenon_model_free(model->parent);
     tn_free(model);
+}
+
+size_t tn_onnx_tensor_bytes(const tn_onnx_tensor *tensor)
+{
+    int64_t count = tn_element_count(tensor->rank, tensor->shape);
+    return (size_t)tn_divide_up(count, tn_elements_per_byte(tensor->dtype)) * tenon_dtype_size(tensor->dtype);
 }
 
 void tn_visit_nodes(const tn_onnx_graph *graph, void (*visit)(void *closure, const tn_onnx_node *node),

@@ -34,6 +34,9 @@ typedef struct tn_onnx_tensor {
     bool mapped; /* `data` lies in a mapped file */
 } tn_onnx_tensor;
 
+/* The size of its `data`. */
+size_t tn_onnx_tensor_bytes(const tn_onnx_tensor *tensor);
+
 /* Numbered as in ONNX. */
 typedef enum tn_onnx_attribute_kind {
     TN_ATTRIBUTE_FLOAT = 1,

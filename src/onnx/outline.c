@@ -111,9 +111,7 @@ static void add_tensor(outliner *o, uint32_t number, const tn_onnx_tensor *tenso
         add_integer(o, TENSOR_SHAPE, tensor->shape[axis]);
     add_integer(o, TENSOR_DTYPE, tensor->dtype);
     add_text(o, TENSOR_NAME, tensor->name);
-    int64_t count = tn_element_count(tensor->rank, tensor->shape);
-    size_t size =
-        (size_t)tn_divide_up(count, tn_elements_per_byte(tensor->dtype)) * tenon_dtype_size(tensor->dtype);
+    size_t size = tn_onnx_tensor_bytes(tensor);
     tn_stretch elements = {size ? tensor->data : "", size, index};
     if (o->data_name && size >= SMALLEST_EXTERNAL_TENSOR)
         add_external_data(o, elements);

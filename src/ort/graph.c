@@ -137,12 +137,6 @@ static void release_pending(reader *r)
     r->strings = NULL;
 }
 
-static size_t bytes_of(const tn_onnx_tensor *tensor)
-{
-    int64_t count = tn_element_count(tensor->rank, tensor->shape);
-    return (size_t)tn_divide_up(count, tn_elements_per_byte(tensor->dtype)) * tenon_dtype_size(tensor->dtype);
-}
-
 /* Strings and bools are copied at once, since they need converting; see tn_onnx_tensor. */
 static tn_onnx_tensor read_tensor(reader *r, const char *name, const OrtValue *value, bool *out_is_copy)
 {
@@ -167,7 +161,7 @@ static tn_onnx_tensor read_tensor(reader *r, const char *name, const OrtValue *v
         for (int64_t i = 0; i < count; i++)
             bools[i] = ((const uint8_t *)view.data)[i] != 0;
         tensor.data = bools;
-    } else if (bytes_of(&tensor) == 0) {
+    } else if (tn_onnx_tensor_bytes(&tensor) == 0) {
         tensor.data = tenon_dtype_size(view.dtype) ? "" : NULL;
     } else {
         *out_is_copy = false;
@@ -203,8 +197,9 @@ static tn_onnx_tensor read_weight(reader *r, const char *name, const OrtValueInf
     REQUIRE(r, ValueInfo_GetInitializerValue(source, &value));
     tn_onnx_tensor tensor = read_tensor(r, name, value, &is_copy);
     if (r->keeps_weights && !is_copy) {
-        const void *mapped = map_weight(r, source, bytes_of(&tensor));
-        tensor.data = mapped ? mapped : tn_arena_copy(r->arena, tensor.data, bytes_of(&tensor), 1);
+        const void *mapped = map_weight(r, source, tn_onnx_tensor_bytes(&tensor));
+        tensor.data =
+            mapped ? mapped : tn_arena_copy(r->arena, tensor.data, tn_onnx_tensor_bytes(&tensor), 1);
         tensor.mapped = mapped != NULL;
     }
     release_pending(r);
@@ -264,7 +259,7 @@ static const tn_onnx_tensor *read_tensor_attribute(reader *r, const OrtOpAttr *s
     REQUIRE(r, OpAttr_GetTensorAttributeAsOrtValue(source, &r->attribute_value));
     tn_onnx_tensor tensor = read_tensor(r, "", r->attribute_value, &is_copy);
     if (!is_copy)
-        tensor.data = tn_arena_copy(r->arena, tensor.data, bytes_of(&tensor), 1);
+        tensor.data = tn_arena_copy(r->arena, tensor.data, tn_onnx_tensor_bytes(&tensor), 1);
     release_pending(r);
     return TN_COPY(r->arena, &tensor, 1);
 }

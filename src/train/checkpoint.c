@@ -200,8 +200,7 @@ static void check_name(tn_arena *arena, const char *name)
     if (tn_is_checkpoint_name(name))
         tn_raise(arena, TENON_INVALID_MODEL,
                  "the model has a value \"%.300s\", but names that start with \"" TN_CHECKPOINT
-                 "\" are kept for a "
-                 "checkpoint's training state; rename it",
+                 "\" are kept for a checkpoint's training state; rename it",
                  name);
 }
 

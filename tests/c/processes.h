@@ -9,15 +9,14 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/mutex.h"
+
 #define PATIENCE_SECONDS 120
 
 static inline void wait_at_most(sem_t *semaphore, long milliseconds)
 {
-    struct timespec end;
-    clock_gettime(CLOCK_REALTIME, &end);
-    long nanoseconds = end.tv_nsec + milliseconds * 1000000;
-    sem_timedwait(semaphore,
-                  &(struct timespec){end.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000});
+    struct timespec end = tn_deadline_after(milliseconds * 1000000);
+    sem_timedwait(semaphore, &end);
 }
 
 static inline void sleep_for(long milliseconds)

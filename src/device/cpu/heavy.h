@@ -50,8 +50,8 @@ typedef struct tn_sink {
         bool is_written;
     } arrays[TN_MAX_SINK_ARRAYS];
 
-    tn_plain_finish
-        plain; /* which a routine may apply to any elements itself, in place of handing them over */
+    /* A routine may apply this to any elements itself, in place of handing them over. */
+    tn_plain_finish plain;
 } tn_sink;
 
 /* A stack of matrices. */

@@ -91,18 +91,14 @@ static tn_sink rows_to_fetch(const tn_product *p, const tn_product_block *block,
 static void sum_streaming(const product_job *job, const tn_product_block *block, float *sums, int worker)
 {
     const tn_product *p = job->product;
-    for (int64_t first = 0; first < p->k; first += job->depth) {
-        tn_span step = step_at(job, first);
-        tn_panel_product part = {.rows = block->rows.count,
-                                 .depth = step.count,
-                                 .a = rows_of_a(job, block, step, worker),
-                                 .c_stride = job->sums_stride,
-                                 .accumulate = first > 0};
-        for (int64_t column = 0; column < block->columns.count; column += PANEL_WIDTH) {
-            part.b = packed_panel(p, block, block->columns.first + column, first);
-            part.c = sums + column;
-            tn_multiply_streamed_panel(&part);
-        }
+    tn_panel_product part = {.rows = block->rows.count,
+                             .depth = p->k,
+                             .a = rows_of_a(job, block, (tn_span){0, p->k}, worker),
+                             .c_stride = job->sums_stride};
+    for (int64_t column = 0; column < block->columns.count; column += PANEL_WIDTH) {
+        part.b = packed_panel(p, block, block->columns.first + column, 0);
+        part.c = sums + column;
+        tn_multiply_streamed_panel(&part);
     }
 }
 
